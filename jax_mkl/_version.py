@@ -1,0 +1,3 @@
+"""The one version string, which the build also reads."""
+
+__version__ = "0.1.0"

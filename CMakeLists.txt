@@ -54,7 +54,8 @@ function(link_objects name)
     add_library(${name} OBJECT ${arg_SOURCES})
     target_link_libraries(${name} PRIVATE settings)
     target_compile_options(${name} PRIVATE ${arg_FLAGS})
-    target_sources(_extension PRIVATE $<TARGET_OBJECTS:${name}>)
+    # As link items, not sources, which CMake would put ahead of module.cc.
+    target_link_libraries(_extension PRIVATE $<TARGET_OBJECTS:${name}>)
   endif()
 endfunction()
 

@@ -1,0 +1,33 @@
+// Run-time choice between the builds of a *.simd.cc file.
+//
+// A header declares `template <Isa> struct Loops { static void Run(...); };`, the *.simd.cc file
+// defines the members and ends with `template struct Loops<simd::kIsa>;`, and callers write
+// `JAX_MKL_DISPATCH(Loops, Run)(...)`.
+#pragma once
+
+#include <string>
+
+namespace jax_mkl {
+
+enum class Isa { kBaseline, kAvx2, kAvx512 };
+
+// Follows oneDNN's choice, so ONEDNN_MAX_CPU_ISA caps our loops too.
+Isa CurrentIsa();
+const char* NameOf(Isa isa);
+
+// How many floats a vector holds.
+constexpr int LanesOf(Isa isa) { return 4 << static_cast<int>(isa); }
+
+// What a target's `describe` calls a kernel of our own.
+inline std::string LoopsName() { return std::string("loops:") + NameOf(CurrentIsa()); }
+
+}  // namespace jax_mkl
+
+#if defined(__x86_64__)
+#define JAX_MKL_DISPATCH(Loops, member)                                   \
+  (::jax_mkl::CurrentIsa() == Isa::kAvx512 ? &Loops<Isa::kAvx512>::member \
+   : ::jax_mkl::CurrentIsa() == Isa::kAvx2 ? &Loops<Isa::kAvx2>::member   \
+                                           : &Loops<Isa::kBaseline>::member)
+#else
+#define JAX_MKL_DISPATCH(Loops, member) (&Loops<Isa::kBaseline>::member)
+#endif

@@ -1,0 +1,116 @@
+#include "runtime/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <mutex>
+#include <new>
+#include <vector>
+
+#include "runtime/array.h"
+
+namespace jax_mkl {
+namespace {
+
+constexpr int64_t kHugePage = 2 << 20;
+constexpr int64_t kPage = 4096;
+// Two cache lines, which the hardware fetches as a pair.
+constexpr int64_t kPartAlignment = 128;
+constexpr int64_t kLargestRequest = int64_t{1} << 46;
+constexpr size_t kMostBlocksKept = 256;
+
+struct Block {
+  std::byte* data;
+  int64_t capacity;
+};
+
+Block Allocate(int64_t bytes) {
+  const bool huge = bytes >= kHugePage;
+  const int64_t capacity =
+      huge ? RoundUp(bytes, kHugePage) : std::bit_ceil<uint64_t>(std::max(bytes, kPage));
+  void* data = std::aligned_alloc(huge ? kHugePage : kPage, capacity);
+  if (!data) throw std::bad_alloc();
+  AdviseHugePages(data, capacity);
+  return {static_cast<std::byte*>(data), capacity};
+}
+
+class Store {
+ public:
+  Store() { blocks_.reserve(kMostBlocksKept + 1); }  // So that Return cannot throw.
+
+  Block Take(int64_t bytes) {
+    std::unique_lock lock(mutex_);
+    auto best = blocks_.end();
+    for (auto block = blocks_.begin(); block != blocks_.end(); ++block) {
+      // Among equals the one returned last is likeliest to be in cache.
+      const bool tighter = best == blocks_.end() || block->capacity <= best->capacity;
+      if (block->capacity >= bytes && tighter) best = block;
+    }
+    if (best != blocks_.end()) return Remove(best);
+    lock.unlock();
+    return Allocate(bytes);
+  }
+
+  void Return(Block block) {
+    if (block.capacity > kScratchCapacity) return std::free(block.data);
+    std::lock_guard lock(mutex_);
+    blocks_.push_back(block);
+    bytes_ += block.capacity;
+    while (bytes_ > kScratchCapacity || blocks_.size() > kMostBlocksKept) {
+      std::free(Remove(blocks_.begin()).data);
+    }
+  }
+
+  int64_t bytes() {
+    std::lock_guard lock(mutex_);
+    return bytes_;
+  }
+
+ private:
+  Block Remove(std::vector<Block>::iterator position) {
+    const Block block = *position;
+    blocks_.erase(position);
+    bytes_ -= block.capacity;
+    return block;
+  }
+
+  std::mutex mutex_;
+  std::vector<Block> blocks_;  // Oldest first.
+  int64_t bytes_ = 0;
+};
+
+Store& TheStore() {
+  // Never destroyed: XLA's threads can still be in a kernel while the process exits.
+  static Store* store = new Store;
+  return *store;
+}
+
+}  // namespace
+
+Scratch::Scratch(int64_t bytes_per_part, int64_t parts) {
+  if (bytes_per_part == 0 || parts == 0) return;
+  if (bytes_per_part < 0 || bytes_per_part > kLargestRequest / parts) throw std::bad_alloc();
+  stride_ = RoundUp(bytes_per_part, kPartAlignment);
+  const Block block = TheStore().Take(stride_ * parts);
+  data_ = block.data;
+  capacity_ = block.capacity;
+}
+
+Scratch::~Scratch() {
+  if (data_) TheStore().Return({data_, capacity_});
+}
+
+int64_t ScratchBytesKept() { return TheStore().bytes(); }
+
+void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  const auto address = reinterpret_cast<int64_t>(data);
+  const int64_t begin = RoundUp(address, kHugePage);
+  const int64_t end = (address + bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace jax_mkl

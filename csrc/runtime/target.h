@@ -1,0 +1,47 @@
+// Custom call targets. A kernel file defines one and registers it:
+//
+//   constexpr Target kExample{"jax_mkl_example", RunExample, DescribeExample};
+//   const Registration<kExample> example;
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/call.h"
+
+struct XLA_FFI_CallFrame;
+struct XLA_FFI_Error;
+
+namespace jax_mkl {
+
+// Programs serialised with jax.export hold target names and attributes, and must keep running.
+// Every call says which format it was written in, in the attribute "version".
+inline constexpr int64_t kAttributeVersion = 1;
+
+struct Target {
+  std::string_view name;
+  // Checks the call and writes every result in full. May throw.
+  void (*run)(Call& call);
+  // Names the kernel that `run` would use, or gives "" where there is none. Sees no data.
+  std::string (*describe)(Call& call);
+};
+
+struct RegisteredTarget {
+  const Target* target;
+  XLA_FFI_Error* (*handler)(XLA_FFI_CallFrame*);
+};
+
+std::vector<RegisteredTarget>& RegisteredTargets();
+XLA_FFI_Error* Handle(const Target& target, XLA_FFI_CallFrame* frame);
+
+template <const Target& kTarget>
+struct Registration {
+  Registration() {
+    RegisteredTargets().push_back(
+        {&kTarget, [](XLA_FFI_CallFrame* frame) { return Handle(kTarget, frame); }});
+  }
+};
+
+}  // namespace jax_mkl

@@ -1,0 +1,1 @@
+"""What all ops share: the primitive factory, routing, argument parsing and the extension."""

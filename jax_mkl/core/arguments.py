@@ -1,0 +1,150 @@
+"""Arguments as people type them, checked and put in one form.
+
+Each function takes the name of the public op, for its error messages.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Ints: TypeAlias = int | Sequence[int] | np.ndarray
+
+# The limit on a window's size, a stride, a dilation and a padding.
+LARGEST = 2**31 - 1
+
+_SPELLED_LAYOUTS = {
+    **{f"N{axes}C": (True, len(axes)) for axes in ("W", "HW", "DHW")},
+    **{f"NC{axes}": (False, len(axes)) for axes in ("W", "HW", "DHW")},
+}
+
+
+def real_array(op: str, name: str, value: Any) -> jax.Array:
+    """An array or scalar, as ``jax.numpy`` takes it, that is not complex."""
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float) and not any(
+        hasattr(value, hook) for hook in ("__jax_array__", "__array__")
+    ):
+        raise TypeError(f"{op}: {name} must be an array, got a {type(value).__name__}")
+    dtype = getattr(value, "dtype", None)
+    if isinstance(value, jax.Array | np.ndarray | np.generic) and not any(
+        jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)
+    ):
+        raise TypeError(f"{op}: {name} must have a real dtype, got {dtype}")
+    return jnp.asarray(value)
+
+
+def inexact(x: jax.Array) -> jax.Array:
+    """Integers and booleans as the float type that ``jnp.mean`` would give."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
+
+
+def accumulator(dtype: Any) -> np.dtype:
+    """The float type that sums of ``dtype`` are kept in."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_ | int) or value not in (0, 1):
+        raise TypeError(f"{op}: {name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def is_sequence(value: Any) -> bool:
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def integer(op: str, name: str, value: Any, minimum: int, *, within: Any = None) -> int:
+    """One integer from ``minimum`` to ``LARGEST``. ``within`` is the argument that holds it."""
+    shown = value if within is None else within
+    try:
+        if isinstance(value, bool | np.bool_):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        traced = " (it cannot be traced: make it static)" * isinstance(value, jax.core.Tracer)
+        raise TypeError(f"{op}: {name} must be made of integers{traced}, got {shown!r}") from None
+    if not minimum <= number <= LARGEST:
+        raise ValueError(f"{op}: {name} must be from {minimum} to {LARGEST}, got {shown!r}")
+    return number
+
+
+def per_axis(op: str, name: str, value: Any, count: int, minimum: int = 1) -> tuple[int, ...]:
+    """An int, or one int per spatial axis."""
+    entries = list(value) if is_sequence(value) else [value] * count
+    if len(entries) != count:
+        raise ValueError(
+            f"{op}: {name} must be an int or have one entry for each of the {count} spatial "
+            f"axes, got {value!r}"
+        )
+    return tuple(integer(op, name, entry, minimum, within=value) for entry in entries)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where an array's spatial axes and channels are. All axes before them are batch axes."""
+
+    channels_last: bool
+    spatial_rank: int
+
+    def batch_rank(self, ndim: int) -> int:
+        return ndim - self.spatial_rank - 1
+
+    def channel_axis(self, ndim: int) -> int:
+        return ndim - 1 if self.channels_last else self.batch_rank(ndim)
+
+    def spatial_axes(self, ndim: int) -> range:
+        end = ndim - self.channels_last
+        return range(end - self.spatial_rank, end)
+
+    def spatial_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(shape[axis] for axis in self.spatial_axes(len(shape)))
+
+    def with_spatial(self, entries: Sequence[Any], spatial: Sequence[Any]) -> tuple[Any, ...]:
+        """``entries``, which has one item per axis, with those of the spatial axes replaced."""
+        axes = self.spatial_axes(len(entries))
+        return (*entries[: axes.start], *spatial, *entries[axes.stop :])
+
+
+def parse_data_format(op: str, data_format: Any) -> tuple[bool, int | None]:
+    """Whether channels are last, and the number of spatial axes if the format spells them."""
+    name = data_format.upper() if isinstance(data_format, str) else None
+    if name in ("CHANNELS_LAST", "CHANNELS_FIRST"):
+        return name == "CHANNELS_LAST", None
+    if name in _SPELLED_LAYOUTS:
+        return _SPELLED_LAYOUTS[name]
+    raise ValueError(
+        f"{op}: data_format must be 'channels_last', 'channels_first' or one of "
+        f"{', '.join(_SPELLED_LAYOUTS)}, got {data_format!r}"
+    )
+
+
+def parse_layout(op: str, data_format: Any, shape: Sequence[int], name: str, sizes: Any) -> Layout:
+    """The layout of ``shape``, given an argument with one of its ``sizes`` per spatial axis.
+
+    An int for ``sizes`` means that there is exactly one batch axis.
+    """
+    channels_last, spelled_rank = parse_data_format(op, data_format)
+    rank = len(sizes) if is_sequence(sizes) else len(shape) - 2
+    given = f"{name}={sizes!r} with an input of shape {tuple(shape)} means {max(rank, 0)}"
+    if not is_sequence(sizes):
+        given += " (an int stands for every axis but one batch axis and the channels)"
+    if not 1 <= rank <= 3:
+        raise ValueError(f"{op}: there must be 1 to 3 spatial axes, but {given}")
+    if spelled_rank not in (None, rank):
+        raise ValueError(
+            f"{op}: data_format={data_format!r} has {spelled_rank} spatial axes, but {given}"
+        )
+    if len(shape) <= rank:
+        raise ValueError(
+            f"{op}: {name}={sizes!r} needs an input with {rank} spatial axes and a channel axis, "
+            f"got shape {tuple(shape)}"
+        )
+    return Layout(channels_last, rank)

@@ -1,0 +1,34 @@
+"""What is installed, and what the runtime holds."""
+
+import platform
+from typing import Any
+
+import jax
+import jaxlib
+
+from jax_mkl._version import __version__
+from jax_mkl.core import native
+from jax_mkl.core.backend import current_backend
+
+
+def info() -> dict[str, Any]:
+    """Versions, the instruction set, the threading runtime and cache counters.
+
+    ``python -m jax_mkl`` prints the same. In a build without the extension, ``onednn_source``
+    is None and the entries after it are absent.
+
+    Example:
+        >>> import jax_mkl
+        >>> sorted(jax_mkl.info()["plan_cache"])
+        ['capacity', 'evictions', 'hits', 'misses', 'size']
+    """
+    return {
+        "jax_mkl": __version__,
+        "jax": jax.__version__,
+        "jaxlib": jaxlib.__version__,
+        "python": platform.python_version(),
+        "backend": current_backend(),
+        "cores": native.usable_cores(),
+        "onednn_source": native.ONEDNN_SOURCE,
+        **(native.extension.facts() if native.extension else {}),
+    }

@@ -1,0 +1,45 @@
+"""Loads the extension and registers its targets with XLA."""
+
+import importlib
+import os
+from types import ModuleType
+
+import jax
+
+from jax_mkl._version import __version__
+
+
+def _import_package() -> ModuleType:
+    try:
+        package = importlib.import_module("jax_mkl_native")
+    except ImportError as error:
+        raise ImportError(
+            "jax_mkl's extension is not installed. Run `pip install .` in the repository's root."
+        ) from error
+    if package.__version__ != __version__:
+        raise ImportError(
+            f"jax_mkl {__version__} found the extension of version {package.__version__}. "
+            "Run `pip install .` in the repository's root to rebuild it."
+        )
+    return package
+
+
+def _load_extension() -> ModuleType:
+    module = importlib.import_module("jax_mkl_native._extension")
+    for name, handler in module.targets().items():
+        jax.ffi.register_ffi_target(name, handler, platform="cpu")
+        jax.ffi.register_ffi_target_as_batch_partitionable(name)
+    return module
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, which is how XLA sizes its thread pool."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+ONEDNN_SOURCE: str | None = _import_package().ONEDNN_SOURCE
+
+# None only in the build that was asked to leave the extension out.
+extension: ModuleType | None = _load_extension() if ONEDNN_SOURCE else None

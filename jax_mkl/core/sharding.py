@@ -1,0 +1,54 @@
+"""Ops on explicit meshes, where an array's sharding is part of its type.
+
+Batch axes keep their sharding. All other axes are made whole before an op sees them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def spec_of(aval: Any) -> tuple[Any, ...]:
+    """The explicit mesh axes, or None, that each axis is split over."""
+    return tuple(aval.sharding.spec)
+
+
+def align(operands: Sequence[Any], batch_counts: Sequence[int]) -> Sequence[Any]:
+    """Shard the operands' batch axes alike, and nothing else."""
+    avals = [jax.typeof(operand) for operand in operands]
+    mesh = next((aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes), None)
+    if mesh is None:
+        return operands
+    # The first operand with a split batch decides, so that no mesh axis is used twice.
+    batches = [spec_of(aval)[:count] for aval, count in zip(avals, batch_counts, strict=False)]
+    batch = next((spec for spec in batches if any(spec)), ())
+    aligned = []
+    for operand, aval, count in zip(operands, avals, batch_counts, strict=False):
+        spec = (*batch[:count], *[None] * aval.ndim)[: aval.ndim]
+        if spec != spec_of(aval) or aval.sharding.mesh.empty:
+            with jax.sharding.use_abstract_mesh(mesh):
+                operand = jax.sharding.reshard(operand, NamedSharding(mesh, PartitionSpec(*spec)))
+        aligned.append(operand)
+    return aligned
+
+
+def left_to_compiler(
+    function: Callable[..., Sequence[jax.Array]], results: Sequence[Any]
+) -> Callable[..., Sequence[jax.Array]]:
+    """Let ``function`` reshape and gather freely, which typed shardings do not allow."""
+    mesh = results[0].sharding.mesh
+    if not mesh.explicit_axes:
+        return function
+
+    def run(*operands: jax.Array) -> Sequence[jax.Array]:
+        with jax.sharding.use_abstract_mesh(mesh):
+            outputs: Sequence[jax.Array] = jax.sharding.auto_axes(
+                lambda *args: list(function(*args)),
+                axes=mesh.explicit_axes,
+                out_sharding=[result.sharding.spec for result in results],
+            )(*operands)
+        return outputs
+
+    return run

@@ -1,0 +1,47 @@
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+import jax_mkl
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+# `pytest --hypothesis-profile=thorough` searches much further, with fresh seeds.
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile(
+    "thorough", settings.get_profile("quick"), max_examples=500, derandomize=False
+)
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "kernel: checks native code, so it is run again on older instruction sets"
+    )
+
+
+@pytest.fixture(params=["auto", "onednn", "xla"])
+def backend(request):
+    """Runs the test under each backend."""
+    with jax_mkl.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def onednn():
+    with jax_mkl.backend("onednn"):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    # Each program holds memory mappings, of which Linux allows a process about 65,000.
+    yield
+    jax.clear_caches()

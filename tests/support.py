@@ -1,0 +1,50 @@
+"""Helpers for the tests of every op."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jax_mkl
+
+ROOT = Path(__file__).parent.parent
+
+
+def targets_in(compiled):
+    """Our custom calls in a compiled program, in order, without the `jax_mkl_` prefix."""
+    return re.findall(r'custom_call_target="jax_mkl_(\w+)"', compiled.as_text())
+
+
+def custom_calls(function, *args):
+    return targets_in(jax.jit(function).lower(*args).compile())
+
+
+def run(function, *args):
+    """Compile and run, proving that the backend in force did or did not use a custom call."""
+    compiled = jax.jit(function).lower(*args).compile()
+    results = compiled(*args)
+    backend = jax_mkl.info()["backend"]
+    if backend == "xla":
+        assert not targets_in(compiled)
+    elif backend == "onednn" and all(np.size(leaf) for leaf in jax.tree.leaves((args, results))):
+        assert targets_in(compiled)
+    return results
+
+
+def run_python(*args, timeout=600, **environment):
+    """Run Python in a new process, which must succeed, and give what it printed."""
+    done = subprocess.run(
+        [sys.executable, *args],
+        env={**os.environ, **environment},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
+    return done.stdout

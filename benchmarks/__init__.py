@@ -1,0 +1,40 @@
+"""Time jax_mkl beside its peers: `python -m benchmarks [SUITE ...]`, from the repository's root.
+
+Method
+------
+Each peer runs in a process of its own, on the same cores. For every row the peers are built and
+warmed up, their results are checked against stock XLA's, and then they take turns; a process is
+suspended outside its turn, so its threads cannot spin during another's. The time reported is the
+median of the turns' medians. Everything runs once with the default allocator and once with the
+same tuned `malloc` for all. Each suite writes a Markdown table, JSON and a chart.
+
+Adding a suite
+--------------
+Add `benchmarks/suites/NAME.py` (names that start with `_` are not suites) and define `SUITE`:
+
+    @dataclass(frozen=True)
+    class Softmax:
+        name: str
+        shape: tuple[int, ...]
+        tolerance: float = 1e-5
+
+        def jax_mkl(self) -> list[Task]:
+            import jax_mkl
+
+            return [jax_task(jax_mkl.softmax, random_array(self.shape))]
+
+        def xla(self) -> list[Task]:
+            import jax
+
+            return [jax_task(jax.nn.softmax, random_array(self.shape))]
+
+    SUITE = Suite("Softmax", [Softmax("attention", (16, 12, 197, 197))], peers=(JAX_MKL, XLA))
+
+- A row has a `name`, a `tolerance` and one method for each `Peer.builder`. The method returns the
+  peer's ordinary spellings of the work, of which the fastest is kept, or `[]` if it has none.
+- Every process imports the file, and a peer's interpreter may have only NumPy and that peer. So
+  import frameworks inside the methods, and make the inputs from a seed.
+- `benchmarks.tasks` has the helpers for JAX, PyTorch and TensorFlow.
+- Another peer (ONNX Runtime, `torch.compile`) is one more `Peer(...)` in the suite's own file.
+- `Suite(footprint=True)` adds compile time and peak memory; `notes` adds derived figures.
+"""

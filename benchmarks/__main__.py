@@ -1,0 +1,75 @@
+"""The command line."""
+
+import argparse
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from benchmarks.harness import ALLOCATORS, BenchmarkError, Harness, Settings
+from benchmarks.report import Report
+from benchmarks.suite import Peer, Row, load_suite, suite_modules
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", description="Time jax_mkl beside its peers."
+    )
+    add = parser.add_argument
+    names = ", ".join(suite_modules())
+    add("suites", nargs="*", default=["pooling"], metavar="SUITE", help=f"{names} (pooling)")
+    add("--list", action="store_true", help="show the peers and rows, and run nothing")
+    add("--rows", nargs="+", metavar="TEXT", help="only rows whose name contains one of these")
+    add("--peers", nargs="+", metavar="PEER", help="only these peers, such as: jax_mkl xla")
+    add("--allocator", choices=list(ALLOCATORS), help="only this allocator (both)")
+    add("--seconds", type=float, default=Settings.seconds, help="per row and peer (%(default)s)")
+    add("--turns", type=int, default=Settings.turns, help="turns in that time (%(default)s)")
+    add("--peer-python", default=sys.executable, metavar="PATH", help="has PyTorch, TensorFlow")
+    add("--output", type=Path, default="build/benchmarks", metavar="DIR", help="(%(default)s)")
+    return parser
+
+
+def _select(name: str, options: argparse.Namespace) -> tuple[str, list[Row], list[Peer]]:
+    """The suite's module, with the rows and peers that the options ask for."""
+    modules = suite_modules()
+    if name not in modules:
+        raise BenchmarkError(f"no suite {name!r}; there are {', '.join(modules)}")
+    suite = load_suite(modules[name])
+    rows = [row for row in suite.rows if any(text in row.name for text in options.rows or [""])]
+    if not rows:
+        raise BenchmarkError(f"no row of {name} matches {options.rows}; see --list")
+    known = [peer.name for peer in suite.peers]
+    if unknown := set(options.peers or []) - set(known):
+        raise BenchmarkError(f"{name} has no peer {min(unknown)!r}; it has {', '.join(known)}")
+    return modules[name], rows, [p for p in suite.peers if p.name in (options.peers or known)]
+
+
+def _run(options: argparse.Namespace) -> None:
+    if options.turns < 1 or not options.seconds > 0:
+        raise BenchmarkError("--seconds and --turns must be positive")
+    if shutil.which(options.peer_python) is None:
+        raise BenchmarkError(f"--peer-python: cannot run {options.peer_python!r}")
+    settings = Settings(options.seconds, options.turns, options.peer_python)
+    allocators = [options.allocator] if options.allocator else list(ALLOCATORS)
+    selections = {name: _select(name, options) for name in options.suites}
+    for name, (module, rows, peers) in selections.items():
+        if options.list:
+            print(f"{name}: {' '.join(p.name for p in peers)}", *(r.name for r in rows), sep="\n  ")
+            continue
+        harness = Harness(module, peers, settings)
+        runs = {allocator: harness.measure(rows, allocator) for allocator in allocators}
+        if not harness.peers:
+            raise BenchmarkError("none of the chosen peers is installed")
+        report = Report(load_suite(module), harness.peers, harness.versions, settings, runs)
+        print(report.markdown(), flush=True)
+        report.write(options.output, name)
+        print(f"Wrote {options.output / name}.*", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    # Unwind on SIGTERM too: suspended workers cannot notice that the harness has gone.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        _run(_parser().parse_args())
+    except BenchmarkError as error:
+        sys.exit(f"benchmarks: {error}")

@@ -1,0 +1,194 @@
+"""Ratios, and the table, JSON and chart that show them."""
+
+import importlib.util
+import json
+import os
+import platform
+import statistics
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import ALLOCATORS, Settings
+from benchmarks.suite import JAX_MKL, Measurement, Peer, Results, Suite
+
+_UNITS_PER_SECOND = {"ms": 1e3, "us": 1e6}
+_SETTING_PREFIXES = ("XLA_", "JAX_MKL_", "ONEDNN_", "OMP_", "MALLOC_", "GLIBC_TUNABLES")
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """A peer's time over jax_mkl's: above 1, jax_mkl is faster."""
+
+    by_row: dict[str, float]
+    geometric_mean: float
+    worst: float
+    worst_row: str
+
+
+def speedups(results: Results) -> dict[str, Speedup]:
+    """By peer, over the rows that both it and jax_mkl ran."""
+    ratios: dict[str, dict[str, float]] = {}
+    for row, measurements in results.items():
+        ours = measurements.get(JAX_MKL.name)
+        for peer, theirs in measurements.items():
+            if ours and peer != JAX_MKL.name:
+                ratios.setdefault(peer, {})[row] = theirs.seconds / ours.seconds
+    return {
+        peer: Speedup(
+            by_row,
+            statistics.geometric_mean(by_row.values()),
+            min(by_row.values()),
+            min(by_row, key=by_row.__getitem__),
+        )
+        for peer, by_row in ratios.items()
+    }
+
+
+def hardware() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    flags = fields.get("flags", "").split()
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    extensions = [f for f in ("avx2", "avx512f", "avx512_bf16", "amx_tile") if f in flags]
+    name = fields.get("model name", platform.machine())
+    return ", ".join([name, f"{cores} logical cores", *extensions])
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _markdown_table(lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines = [lines[0], ["-" * width for width in widths], *lines[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+@dataclass(frozen=True)
+class Report:
+    suite: Suite
+    peers: Sequence[Peer]
+    versions: Mapping[str, str]
+    settings: Settings
+    runs: Mapping[str, Results]  # by allocator
+
+    def markdown(self) -> str:
+        versions = ", ".join(dict.fromkeys(self.versions.values()))
+        parts = [f"# {self.suite.title}", f"{hardware()}; {versions}."]
+        for allocator, results in self.runs.items():
+            parts += [
+                f"## {allocator.capitalize()} allocator",
+                f"Median time in {self.suite.unit}; in brackets, that time over jax_mkl's.",
+                self._time_table(results),
+            ]
+            if self.suite.footprint:
+                parts += [
+                    "Peak memory of a call in MB, above its inputs:",
+                    self._table(results, lambda m: m.peak_bytes and m.peak_bytes / 1e6),
+                    "Compile time in seconds:",
+                    self._table(results, lambda m: m.compile_seconds),
+                ]
+            notes = list(self.suite.notes(results)) if self.suite.notes else []
+            if unchecked := [row for row, by_peer in results.items() if len(by_peer) == 1]:
+                notes.append(f"Not checked, for want of a second peer: {'; '.join(unchecked)}.")
+            if notes:
+                parts.append("\n".join(f"- {note}" for note in notes))
+        return "\n\n".join(parts) + "\n"
+
+    def _table(self, results: Results, figure: Callable[[Measurement], float | None]) -> str:
+        lines = [["Row", *(peer.label for peer in self.peers)]]
+        for row, by_peer in results.items():
+            values = [figure(by_peer[p.name]) if p.name in by_peer else None for p in self.peers]
+            lines.append([row, *("-" if value is None else _number(value) for value in values)])
+        return _markdown_table(lines)
+
+    def _time_table(self, results: Results) -> str:
+        ratios = speedups(results)
+
+        def cell(row: str, peer: str) -> str:
+            if peer not in results[row]:
+                return "-"
+            time = _number(results[row][peer].seconds * _UNITS_PER_SECOND[self.suite.unit])
+            ratio = ratios[peer].by_row.get(row) if peer in ratios else None
+            return time if ratio is None else f"{time} ({_number(ratio)}x)"
+
+        lines = [["Row", *(peer.label for peer in self.peers), "jax_mkl's route"]]
+        for row, by_peer in results.items():
+            route = by_peer[JAX_MKL.name].detail if JAX_MKL.name in by_peer else "-"
+            lines.append([row, *(cell(row, peer.name) for peer in self.peers), route])
+        if ratios:
+            columns = [ratios.get(peer.name) for peer in self.peers]
+            means = [f"**{_number(c.geometric_mean)}x**" if c else "" for c in columns]
+            worst = [f"{_number(c.worst)}x" if c else "" for c in columns]
+            lines += [["**Geometric mean**", *means, ""], ["Worst row", *worst, ""]]
+        return _markdown_table(lines)
+
+    def as_json(self) -> dict[str, Any]:
+        def run(allocator: str, results: Results) -> dict[str, Any]:
+            return {
+                "environment": ALLOCATORS[allocator],
+                "rows": {
+                    row: {peer: {"seconds": m.seconds, **asdict(m)} for peer, m in by_peer.items()}
+                    for row, by_peer in results.items()
+                },
+                "speedups": {peer: asdict(speedup) for peer, speedup in speedups(results).items()},
+            }
+
+        return {
+            "title": self.suite.title,
+            "date": date.today().isoformat(),
+            "hardware": hardware(),
+            "system": " ".join([platform.system(), platform.machine(), *platform.libc_ver()]),
+            "python": platform.python_version(),
+            "versions": self.versions,
+            "environment": {k: v for k, v in os.environ.items() if k.startswith(_SETTING_PREFIXES)},
+            "seconds": self.settings.seconds,
+            "turns": self.settings.turns,
+            "allocators": {name: run(name, results) for name, results in self.runs.items()},
+        }
+
+    def draw(self, path: Path) -> None:
+        """One dot for each peer and row. Times span decades, and bars mislead on a log axis."""
+        from matplotlib.figure import Figure
+
+        rows = list(next(iter(self.runs.values())))
+        scale = _UNITS_PER_SECOND[self.suite.unit]
+        figure = Figure((3.5 + 4 * len(self.runs), 1.9 + 0.36 * len(rows)), layout="constrained")
+        panels = figure.subplots(1, len(self.runs), sharex=True, sharey=True, squeeze=False)[0]
+        for panel, (allocator, results) in zip(panels, self.runs.items(), strict=True):
+            for peer in self.peers:
+                style = self.suite.peers.index(peer)
+                ran = [row for row in rows if peer.name in results[row]]
+                panel.plot(
+                    [results[row][peer.name].seconds * scale for row in ran],
+                    [rows.index(row) for row in ran],
+                    "osD^vP*X"[style % 8],
+                    color=f"C{style}",
+                    fillstyle="full" if peer == JAX_MKL else "none",
+                    markersize=8,
+                    markeredgewidth=1.5,
+                    label=peer.label,
+                )
+            panel.set(xscale="log", xlabel=f"{self.suite.unit}, lower is better")
+            panel.set_title(f"{allocator} allocator", fontsize="medium")
+            panel.grid(alpha=0.3)
+        panels[0].set_yticks(range(len(rows)), rows)
+        panels[0].set_ylim(len(rows) - 0.5, -0.5)
+        figure.suptitle(f"{self.suite.title}\n{hardware()}", fontsize="medium")
+        handles, labels = panels[0].get_legend_handles_labels()
+        figure.legend(handles, labels, loc="outside lower center", ncols=5, frameon=False)
+        figure.savefig(path, dpi=110)
+
+    def write(self, folder: Path, name: str) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.md").write_text(self.markdown())
+        (folder / f"{name}.json").write_text(json.dumps(self.as_json(), indent=1) + "\n")
+        if importlib.util.find_spec("matplotlib"):
+            self.draw(folder / f"{name}.png")
+        else:
+            print("Skipping the chart: matplotlib is not installed.", file=sys.stderr)

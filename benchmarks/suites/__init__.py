@@ -1,0 +1,1 @@
+"""One suite a file; the docstring of `benchmarks` says how to add one."""

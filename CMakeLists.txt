@@ -1,22 +1,46 @@
 cmake_minimum_required(VERSION 3.25...4.1)
-project(jax_mkl LANGUAGES CXX)
+project(jax_mkl LANGUAGES NONE)
 
+option(JAX_MKL_NO_EXTENSION "Install the Python package alone, without the kernels" OFF)
 option(JAX_MKL_WERROR "Treat compiler warnings as errors" OFF)
-set(JAX_MKL_DEPS_DIR "${PROJECT_BINARY_DIR}/deps" CACHE PATH "Where oneDNN and XLA's headers go")
+set(JAX_MKL_DEPS_DIR "" CACHE PATH "A directory that build_support.dependencies has filled already")
 
-set(package_dir "${PROJECT_BINARY_DIR}/jax_mkl_native")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS jax_mkl/_version.py)
 file(READ jax_mkl/_version.py version_file)
 string(REGEX REPLACE ".*__version__ = \"([^\"]+)\".*" "\\1" JAX_MKL_VERSION "${version_file}")
 
+# The package is laid out in the build directory too, so that it can be imported from there.
+set(package_dir "${PROJECT_BINARY_DIR}/jax_mkl_native")
+function(add_package_init ONEDNN_SOURCE_LITERAL)
+  configure_file(build_support/native_init.py.in "${package_dir}/__init__.py" @ONLY)
+  install(FILES "${package_dir}/__init__.py" DESTINATION jax_mkl_native)
+endfunction()
+
+if(JAX_MKL_NO_EXTENSION)
+  add_package_init(None)
+  return()
+endif()
+
+enable_language(CXX)
 find_package(Python 3.11 REQUIRED
   COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
-find_package(nanobind CONFIG REQUIRED)
 
-file(READ "${JAX_MKL_DEPS_DIR}/onednn/source" onednn_source)
-set(ONEDNN_SOURCE_LITERAL "\"${onednn_source}\"")
-configure_file(build_support/native_init.py.in "${package_dir}/__init__.py" @ONLY)
-file(COPY "${JAX_MKL_DEPS_DIR}/onednn/lib/" DESTINATION "${package_dir}")
+set(deps "${JAX_MKL_DEPS_DIR}")
+if(NOT deps)
+  set(deps "${PROJECT_BINARY_DIR}/deps")
+  execute_process(COMMAND "${Python_EXECUTABLE}" -B -m build_support.dependencies "${deps}"
+    WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" RESULT_VARIABLE failed)
+  if(failed)
+    message(FATAL_ERROR "A dependency is missing; the lines above say what to do.")
+  endif()
+endif()
+
+file(READ "${deps}/onednn/source" onednn_source)
+message(STATUS "oneDNN from ${onednn_source}")
+add_package_init("\"${onednn_source}\"")
+set(bundled "${deps}/onednn/lib/" "${deps}/onednn/licenses" build_support/licenses)
+file(COPY ${bundled} DESTINATION "${package_dir}")
+install(DIRECTORY ${bundled} DESTINATION jax_mkl_native USE_SOURCE_PERMISSIONS)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -28,44 +52,20 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc)
-target_include_directories(settings SYSTEM INTERFACE
-  "${JAX_MKL_DEPS_DIR}/onednn/include" "${JAX_MKL_DEPS_DIR}/xla/include")
-# Link-time optimisation would mix code across instruction sets, whatever CXXFLAGS asks for.
+target_include_directories(settings SYSTEM INTERFACE "${deps}/onednn/include" "${deps}/xla/include")
 target_compile_options(settings INTERFACE
-  -fno-math-errno -fno-lto -Wall -Wextra $<$<BOOL:${JAX_MKL_WERROR}>:-Werror>)
+  "-include${deps}/onednn/include/private_symbols.h"  # See build_support/bundle.py.
+  -fno-lto  # It would mix code across instruction sets.
+  -fno-math-errno -Wall -Wextra $<$<BOOL:${JAX_MKL_WERROR}>:-Werror>)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" csrc/*.cc)
-list(REMOVE_ITEM sources csrc/module.cc)
-set(simd_sources ${sources})
-list(FILTER simd_sources INCLUDE REGEX "\\.simd\\.cc$")
-list(FILTER sources EXCLUDE REGEX "\\.simd\\.cc$")
-
+find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_extension STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   NB_DOMAIN jax_mkl csrc/module.cc)
+add_subdirectory(build_support/objects objects)
 target_link_libraries(_extension PRIVATE settings "${package_dir}/libjax_mkl_dnnl.so")
+# Hidden visibility still exports the standard library's templates, some compiled for AVX-512.
+target_link_options(_extension PRIVATE
+  "LINKER:--version-script=${PROJECT_SOURCE_DIR}/build_support/exports.map")
 set_target_properties(_extension PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${package_dir}" INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON)
-
-# Targets register themselves in static initialisers, which the linker would drop from an archive.
-# These objects see no Python flags, so a compiler cache shares them between Python versions.
-function(link_objects name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;FLAGS")
-  if(arg_SOURCES)
-    add_library(${name} OBJECT ${arg_SOURCES})
-    target_link_libraries(${name} PRIVATE settings)
-    target_compile_options(${name} PRIVATE ${arg_FLAGS})
-    # As link items, not sources, which CMake would put ahead of module.cc.
-    target_link_libraries(_extension PRIVATE $<TARGET_OBJECTS:${name}>)
-  endif()
-endfunction()
-
-# The order matters. The linker keeps the first copy of an inline function that it meets, so the
-# copy that is safe on every processor must come first.
-link_objects(ordinary SOURCES ${sources})
-link_objects(isa0 SOURCES ${simd_sources} FLAGS -DJAX_MKL_ISA=0)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  set(avx2 -mavx2 -mfma -mf16c -mbmi2)
-  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
-  link_objects(isa1 SOURCES ${simd_sources} FLAGS -DJAX_MKL_ISA=1 ${avx2})
-  link_objects(isa2 SOURCES ${simd_sources} FLAGS -DJAX_MKL_ISA=2 ${avx512})
-endif()
+install(TARGETS _extension LIBRARY DESTINATION jax_mkl_native)

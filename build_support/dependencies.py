@@ -1,0 +1,96 @@
+"""`python -m build_support.dependencies DIR` puts oneDNN and XLA's FFI headers in DIR.
+
+CMake runs this each time it configures. What is there and up to date is left alone.
+"""
+
+import hashlib
+import importlib.metadata
+import os
+import shutil
+import sys
+import tempfile
+import textwrap
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from build_support import routes
+from build_support.bundle import bundle
+from build_support.tools import BuildError, unpack_wheels
+
+# A handler built against these headers runs on later releases, but not the other way round.
+OLDEST_JAXLIB = "0.10.2"
+
+ADVICE = """
+Do one of these, then install again:
+  - Let this machine reach conda-forge or PyPI (HTTPS_PROXY is honoured).
+  - Set JAX_MKL_DNNL_ROOT to the prefix of a shared oneDNN 3.x, with include/ and lib/ in it.
+  - Set JAX_MKL_NO_EXTENSION=1 to install without the kernels: the same API, at stock JAX's speed.
+See docs/install.md."""
+
+
+def obtain_onednn(destination: Path, candidates: Mapping[str, routes.Route]) -> None:
+    """Bundle oneDNN from the first route that works, and record its name."""
+    failures = []
+    for name, route in candidates.items():
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                bundle(route(Path(scratch)), destination, prefix_stays=name == routes.ROOT_VARIABLE)
+        except BuildError as error:
+            failures.append(f"{name}: {error}")
+            shutil.rmtree(destination, ignore_errors=True)
+            continue
+        for failure in failures:
+            print(f"warning: took oneDNN from {name}, after {failure}", file=sys.stderr)
+        (destination / "source").write_text(name)
+        return
+    reasons = textwrap.indent("\n".join(failures), "  ")
+    raise BuildError(f"could not obtain oneDNN.\n{reasons}\n{ADVICE}")
+
+
+def obtain_xla_headers(destination: Path) -> None:
+    """Copy the headers, since pip's build environment is gone by the next rebuild."""
+    headers = "jaxlib/include/xla/ffi"
+    with tempfile.TemporaryDirectory() as scratch:
+        installed = next(iter(importlib.metadata.distributions(name="jaxlib")), None)
+        if installed and installed.version == OLDEST_JAXLIB:
+            source = Path(str(installed.locate_file(headers)))
+        else:  # Only without build isolation.
+            unpack_wheels([f"jaxlib=={OLDEST_JAXLIB}"], Path(scratch), only=headers)
+            source = Path(scratch, headers)
+        shutil.copytree(source, destination / "include/xla/ffi", copy_function=shutil.copyfile)
+
+
+def refresh(directory: Path, key: str, fill: Callable[[Path], None]) -> None:
+    """Call `fill` on a clean `directory`, unless it last ran to its end with the same `key`."""
+    stamp = directory / "key"
+    if not stamp.exists() or stamp.read_text() != key:
+        shutil.rmtree(directory, ignore_errors=True)
+        fill(directory)
+        stamp.write_text(key)
+
+
+def _onednn_key(candidates: Mapping[str, routes.Route]) -> str:
+    inputs = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    inputs += candidates
+    if root := os.environ.get(routes.ROOT_VARIABLE):
+        libraries = sorted(Path(root).glob("lib*/libdnnl.so.3"))
+        inputs += [root, *(str(path.stat().st_mtime_ns) for path in libraries if path.exists())]
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()
+
+
+def main(directory: Path) -> None:
+    if sys.platform != "linux":
+        raise BuildError(
+            f"the kernels need Linux, not {sys.platform}. "
+            "Set JAX_MKL_NO_EXTENSION=1 to install the same API without them."
+        )
+    candidates = routes.choose(os.environ)
+    refresh(directory / "onednn", _onednn_key(candidates), lambda d: obtain_onednn(d, candidates))
+    refresh(directory / "xla", OLDEST_JAXLIB, obtain_xla_headers)
+
+
+if __name__ == "__main__":
+    try:
+        main(Path(sys.argv[1]).resolve())
+    except BuildError as error:
+        sys.exit(f"jax_mkl: {error}")

@@ -1,0 +1,90 @@
+"""The places that oneDNN can come from.
+
+Each route takes an empty scratch directory and returns a prefix that holds `include/` and `lib/`.
+"""
+
+import asyncio
+import os
+import platform
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from build_support.tools import BuildError, unpack_wheels
+
+Route = Callable[[Path], Path]
+
+ROOT_VARIABLE = "JAX_MKL_DNNL_ROOT"
+SOURCE_VARIABLE = "JAX_MKL_DNNL_SOURCE"
+
+# File name and SHA-256. This oneDNN needs a newer libstdc++ than most distributions have.
+CONDA_PACKAGES = {
+    "onednn-3.13.4-threadpool_h2b436bf_0.conda": (
+        "f47678d107dcaf363a35e94bd2c28323e1038d02947f2bb52830eca2af3e9ff6"
+    ),
+    "libstdcxx-16.2.0-h934c35e_7.conda": (
+        "fa7018298629fc429971fffd6ecba3d27a7b02e4e890d6a93ea01ffebe8cb745"
+    ),
+}
+
+# oneDNN 3.2 with OpenMP. Intel's later releases on PyPI need a SYCL runtime.
+PYPI_VERSION = "2023.2.0"
+PYPI_PACKAGES = {
+    "onednn_cpu_gomp": "2f22a54d6a890ed14bfa185d42a4be65d8b5b1df85dc1f0f3a9abe31620416fb",
+    "onednn_devel_cpu_gomp": "9763c69e8c907e119056bd52ad918ca84ac9ba939d130a99dfa95ccca3e5e284",
+}
+
+# A firewall that drops packets must not hang the install.
+DOWNLOAD_TIMEOUT_SECONDS = 300
+
+
+def choose(environment: Mapping[str, str]) -> dict[str, Route]:
+    """The routes to try, in order. A route that was asked for has no fallback."""
+    if root := environment.get(ROOT_VARIABLE):
+        if not os.path.isabs(root):
+            raise BuildError(f"{ROOT_VARIABLE} must be an absolute path, got {root!r}")
+        return {ROOT_VARIABLE: lambda _: Path(root)}
+    downloads: dict[str, Route] = {"conda-forge": from_conda_forge, "pypi": from_pypi}
+    if source := environment.get(SOURCE_VARIABLE):
+        if source not in downloads:
+            raise BuildError(f"{SOURCE_VARIABLE} must be one of {list(downloads)}, got {source!r}")
+        return {source: downloads[source]}
+    return downloads
+
+
+def from_conda_forge(scratch: Path) -> Path:
+    """Unpack the pinned packages. They are named in full, so no index is read or solved."""
+    _require_x86_64()
+    try:
+        from rattler import Channel, Client
+        from rattler.package_streaming import download_and_extract
+    except ImportError as error:
+        raise BuildError("py-rattler is not installed") from error
+
+    async def download(name: str, checksum: str) -> None:
+        url = f"{Channel('conda-forge').base_url.rstrip('/')}/linux-64/{name}"
+        client = Client.default_client(timeout=DOWNLOAD_TIMEOUT_SECONDS)
+        try:
+            found, _ = await download_and_extract(client, url, scratch)
+        except Exception as error:  # rattler's errors have no common base class.
+            raise BuildError(f"cannot download {name}: {error}") from error
+        if found.hex() != checksum:
+            raise BuildError(f"{name} has SHA-256 {found.hex()}, expected {checksum}")
+
+    for name, checksum in CONDA_PACKAGES.items():
+        asyncio.run(download(name, checksum))
+    return scratch
+
+
+def from_pypi(scratch: Path) -> Path:
+    """Unpack Intel's pinned wheels, one with the library and one with its headers."""
+    _require_x86_64()
+    pins = [f"{name}=={PYPI_VERSION} --hash=sha256:{sha}" for name, sha in PYPI_PACKAGES.items()]
+    unpack_wheels(pins, scratch)
+    runtime, headers = (scratch / f"{name}-{PYPI_VERSION}.data/data" for name in PYPI_PACKAGES)
+    (headers / "include").rename(runtime / "include")
+    return runtime
+
+
+def _require_x86_64() -> None:
+    if platform.machine() != "x86_64":
+        raise BuildError(f"the pinned build is for x86_64, not {platform.machine()}")

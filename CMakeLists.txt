@@ -58,6 +58,8 @@ target_compile_options(settings INTERFACE
   -fno-lto  # It would mix code across instruction sets.
   -fno-math-errno -Wall -Wextra $<$<BOOL:${JAX_MKL_WERROR}>:-Werror>)
 
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_extension STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   NB_DOMAIN jax_mkl csrc/module.cc)

@@ -8,6 +8,7 @@ JAX ?=
 ARGS ?=
 
 python := $(VENV)/bin/python
+with_venv := PATH="$(abspath $(VENV))/bin:$$PATH"
 pip_install := $(python) -m pip install --quiet --disable-pip-version-check
 jax_pin := $(if $(JAX),jax==$(JAX))
 build_flags := --config-settings=build-dir=build/native
@@ -29,10 +30,13 @@ demo: $(VENV)/.extra-demo install
 bench: $(VENV)/.extra-bench install
 	$(python) -m benchmarks $(ARGS)
 
-bench-peers: $(VENV)/.extra-peers bench
+# The peers get an environment of their own, so that their requirements cannot hold JAX back.
+bench-peers: $(VENV)/.extra-bench install
+	$(MAKE) --no-print-directory VENV=$(VENV)-peers JAX= $(VENV)-peers/.extra-peers
+	$(python) -m benchmarks --peer-python $(VENV)-peers/bin/python $(ARGS)
 
 notebooks: $(VENV)/.extra-notebooks install
-	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter-execute --inplace notebooks/*.ipynb
+	$(with_venv) jupyter-execute --inplace notebooks/*.ipynb
 
 lint: $(VENV)/.extra-lint
 	$(VENV)/bin/ruff check .
@@ -42,14 +46,14 @@ lint: $(VENV)/.extra-lint
 
 install: $(VENV)/.installed
 
-# auditwheel reads the binaries and gives the wheel the oldest manylinux tag that is true of them.
+# Leaves a wheel for systems like this one, and a copy with the manylinux tag that auditwheel grants.
 wheel: $(VENV)/.extra-wheel
-	rm -rf build/wheel
-	$(python) -m pip wheel --quiet --no-deps $(build_flags) --wheel-dir build/wheel .
-	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+	rm -f dist/*.whl
+	$(python) -m pip wheel --quiet --no-deps $(build_flags) --wheel-dir dist .
+	$(with_venv) auditwheel repair --wheel-dir dist dist/*.whl
 
 clean:
-	rm -rf build dist $(VENV)
+	rm -rf build dist $(VENV) $(VENV)-peers
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \

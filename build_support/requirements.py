@@ -1,4 +1,4 @@
-"""Print the project's requirements with those of the named extras.
+"""`requirements.py EXTRA` prints the requirements of one of the project's extras.
 
 The Makefile installs extras from this list, because `pip install ".[extra]"` would build again.
 """
@@ -9,5 +9,4 @@ from pathlib import Path
 
 if __name__ == "__main__":
     project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
-    extras = (line for name in sys.argv[1:] for line in project["optional-dependencies"][name])
-    print(*project["dependencies"], *extras, sep="\n")
+    print(*project["optional-dependencies"][sys.argv[1]], sep="\n")

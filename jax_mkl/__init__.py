@@ -3,9 +3,27 @@
 from jax_mkl._version import __version__
 from jax_mkl.core.backend import backend
 from jax_mkl.core.info import info
+from jax_mkl.ops.pool.adaptive import adaptive_avg_pool, adaptive_max_pool
+from jax_mkl.ops.pool.sliding import avg_pool, l2_pool, max_pool, min_pool
+from jax_mkl.ops.pool.winners import (
+    max_pool_backward,
+    max_pool_forward,
+    max_pool_with_argmax,
+    max_unpool,
+)
 
 __all__ = [
     "__version__",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
     "backend",
     "info",
+    "l2_pool",
+    "max_pool",
+    "max_pool_backward",
+    "max_pool_forward",
+    "max_pool_with_argmax",
+    "max_unpool",
+    "min_pool",
 ]

@@ -1,6 +1,6 @@
 // Custom call targets. A kernel file defines one and registers it:
 //
-//   constexpr Target kExample{"jax_mkl_example", RunExample, DescribeExample};
+//   constexpr Target kExample = TargetOf<Example>("jax_mkl_example");
 //   const Registration<kExample> example;
 #pragma once
 
@@ -27,6 +27,13 @@ struct Target {
   // Names the kernel that `run` would use, or gives "" where there is none. Sees no data.
   std::string (*describe)(Call& call);
 };
+
+// For a class whose constructor checks a call and finds its plan, with Run() and Name().
+template <class Kernel>
+constexpr Target TargetOf(std::string_view name) {
+  return {name, [](Call& call) { Kernel(call).Run(); },
+          [](Call& call) { return Kernel(call).Name(); }};
+}
 
 struct RegisteredTarget {
   const Target* target;

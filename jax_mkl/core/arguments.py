@@ -87,6 +87,16 @@ def per_axis(op: str, name: str, value: Any, count: int, minimum: int = 1) -> tu
     return tuple(integer(op, name, entry, minimum, within=value) for entry in entries)
 
 
+def parse_shape(op: str, name: str, value: Any) -> tuple[int, ...]:
+    """An array's whole shape, in which sizes may be symbolic."""
+    if not is_sequence(value):
+        raise TypeError(f"{op}: {name} must be a sequence of integers, got {value!r}")
+    return tuple(
+        size if jax.export.is_symbolic_dim(size) else integer(op, name, size, 0, within=value)
+        for size in value
+    )
+
+
 @dataclass(frozen=True)
 class Layout:
     """Where an array's spatial axes and channels are. All axes before them are batch axes."""

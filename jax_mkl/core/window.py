@@ -39,6 +39,10 @@ class Window:
         axes = zip(self.slack(input_shape), self.strides, strict=True)
         return tuple(max(slack // stride + 1, 0) for slack, stride in axes)
 
+    def __str__(self) -> str:
+        text = f"window {self.shape}, strides {self.strides}, padding {self.padding}"
+        return text + f", dilation {self.dilation}" * (max(self.dilation) > 1)
+
     def attributes(self) -> dict[str, Any]:
         return {
             "window": self.shape,

@@ -1,0 +1,379 @@
+// Each output row takes two passes. The first folds the window's input rows into one staged row,
+// which is contiguous work whatever the channel count. The second folds along that row, where the
+// padding is already written out, so that neither pass has edge cases.
+#include <limits>
+
+#include "kernels/pool/loops.h"
+#include "kernels/pool/workspace_simd.h"
+
+namespace jax_mkl::pool {
+namespace {
+
+using namespace simd;
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr int kRowsAtOnce = 3;
+
+template <class T>
+JAX_MKL_INLINE F32 LoadFloat(const T* from, int count) {
+  if constexpr (std::is_integral_v<T>) {
+    return ToFloat(Load(from, count));
+  } else {
+    return Load(from, count);
+  }
+}
+
+template <class T>
+JAX_MKL_INLINE void StoreFloat(T* to, F32 v, int count) {
+  if constexpr (std::is_integral_v<T>) {
+    Store(to, Truncate(v), count);
+  } else {
+    Store(to, v, count);
+  }
+}
+
+JAX_MKL_INLINE I32 WithoutClamped(I32 offsets, F32 v, Bounds bounds) {
+  const I32 none = Splat(kNoWinner);
+  if (bounds.low > -kInfinity) offsets = v > bounds.low ? offsets : none;
+  if (bounds.high < kInfinity) offsets = v < bounds.high ? offsets : none;
+  return offsets;
+}
+
+// Up to kRowsAtOnce input rows, each with the window offset of its first tap.
+template <class T>
+struct Rows {
+  const T* data[kRowsAtOnce];
+  int32_t offset[kRowsAtOnce];
+};
+
+// The geometry of one tile along the width.
+struct Sweep {
+  Sweep(const Problem& problem, Range columns) : channels(problem.channels) {
+    const Axis& axis = problem.width;
+    taps = {axis.Taps(columns.end - 1).begin, axis.Taps(columns.begin).end};
+    const int64_t first = axis.Start(columns.begin) + taps.begin * axis.dilation;
+    const int64_t last = axis.Start(columns.end - 1) + (taps.end - 1) * axis.dilation;
+    if (taps.size() > 0) {
+      const int64_t begin = std::clamp<int64_t>(first, 0, axis.input);
+      const int64_t end = std::clamp<int64_t>(last + 1, begin, axis.input);
+      source = begin * channels;
+      staged_size = (last + 1 - first) * channels;
+      if (begin < end) real = {(begin - first) * channels, (end - first) * channels};
+    }
+    tap_step = axis.dilation * channels;
+    size = columns.size() * channels;
+
+    // With few channels a vector holds several pixels, picked out of two staged vectors.
+    const int64_t fitting =
+        std::min(kLanes / channels, (2 * kLanes / channels - 1) / axis.stride + 1);
+    permutes = axis.stride > 1 && fitting > 1;
+    const int64_t pixels = permutes ? fitting : axis.stride == 1 ? columns.size() : 1;
+    run_size = pixels * channels;
+    run_step = run_size * axis.stride;
+    if (permutes) {
+      const auto narrow = static_cast<int32_t>(channels),
+                 stride = static_cast<int32_t>(axis.stride);
+      const I32 pixel = Truncate((ToFloat(Iota()) + 0.5f) / static_cast<float>(narrow));
+      picks = (Iota() + pixel * (stride - 1) * narrow) & (2 * kLanes - 1);
+    }
+  }
+
+  // Calls body(staged, out, count, read) for each vector of outputs. `read(pointer)` gives the
+  // staged lanes that belong to those outputs.
+  template <class Body>
+  JAX_MKL_INLINE void ForOutputs(const Body& body) const {
+    const int64_t total = size, run = run_size, step = run_step;
+    if (permutes) {
+      const auto read = [index = picks](const auto* from) JAX_MKL_INLINE_LAMBDA {
+        return Permute(Load(from), Load(from + kLanes), index);
+      };
+      for (int64_t out = 0, staged = 0; out < total; out += run, staged += step) {
+        body(staged, out, static_cast<int>(std::min(run, total - out)), read);
+      }
+      return;
+    }
+    const auto read = [](const auto* from) JAX_MKL_INLINE_LAMBDA { return Load(from); };
+    for (int64_t out = 0, staged = 0; out < total; out += run, staged += step) {
+      ForVectors(run, [&](int64_t at, int count)
+                          JAX_MKL_INLINE_LAMBDA { body(staged + at, out + at, count, read); });
+    }
+  }
+
+  int64_t channels;
+  Range taps;               // Those that are not padding for every output.
+  int64_t source = 0;       // Where the staged elements start in an input row.
+  int64_t staged_size = 0;  // With the padding.
+  Range real;               // The staged elements that are not padding.
+  int64_t tap_step, size, run_size, run_step;
+  bool permutes;
+  I32 picks{};
+};
+
+// The maximum, or the minimum as the maximum of negated values; with where it was, if kTracks.
+template <class T, bool kTracks>
+class Extreme {
+ public:
+  Extreme(const Problem& problem, const Buffers& buffers, Bounds bounds, Range columns,
+          const Sweep& sweep, std::byte* scratch)
+      : sweep_(sweep),
+        workspace_(problem, buffers),
+        output_(static_cast<T*>(buffers.small)),
+        bounds_(bounds),
+        sign_(problem.reduction == Reduction::kMin ? INT32_MIN : 0),
+        values_(reinterpret_cast<float*>(scratch)),
+        offsets_(reinterpret_cast<int32_t*>(scratch) +
+                 StagedLanes(ForwardSpan(problem.width, columns.size()) * problem.channels)) {}
+
+  void Pad(Range staged) const {
+    std::fill_n(values_ + staged.begin, staged.size(), -kInfinity);
+    if (kTracks) std::fill_n(offsets_ + staged.begin, staged.size(), kPadding);
+  }
+
+  template <int kCount>
+  void Fold(const Rows<T> rows, bool first) const {
+    float* const values = values_ + sweep_.real.begin;
+    int32_t* const offsets = offsets_ + sweep_.real.begin;
+    const int32_t sign = sign_;
+    ForVectors(sweep_.real.size(), [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+      F32 best = (F32)((I32)LoadFloat(rows.data[0] + at, count) ^ sign);
+      I32 offset = Splat(rows.offset[0]);
+      if (!first) {
+        const F32 v = best;
+        best = Load(values + at);
+        if (kTracks) offset = Beats(v, best) ? offset : Load(offsets + at);
+        best = Beats(v, best) ? v : best;
+      }
+      for (int row = 1; row < kCount; ++row) {
+        const F32 v = (F32)((I32)LoadFloat(rows.data[row] + at, count) ^ sign);
+        if (kTracks) offset = Beats(v, best) ? Splat(rows.offset[row]) : offset;
+        best = Beats(v, best) ? v : best;
+      }
+      Store(values + at, best, count);
+      if (kTracks) Store(offsets + at, offset, count);
+    });
+  }
+
+  void Emit(int64_t position, int64_t /*divisor*/) const {
+    const Extreme self = *this;  // A copy, which the compiler knows that no store changes.
+    const Range taps = sweep_.taps;
+    const int64_t tap_step = sweep_.tap_step;
+    const bool clamps = bounds_.clamps();
+    sweep_.ForOutputs([&](int64_t at, int64_t out, int count, auto read) JAX_MKL_INLINE_LAMBDA {
+      F32 best = Splat(-kInfinity);
+      I32 offset = Splat(kPadding);
+      if (taps.size() > 0) {
+        best = read(self.values_ + at);
+        if (kTracks) offset = read(self.offsets_ + at) + static_cast<int32_t>(taps.begin);
+      }
+      for (int64_t tap = taps.begin + 1; tap < taps.end; ++tap) {
+        at += tap_step;
+        const F32 v = read(self.values_ + at);
+        if constexpr (kTracks) {
+          // A later column may hold an earlier row, which takes a tie.
+          const I32 candidate = read(self.offsets_ + at) + static_cast<int32_t>(tap);
+          const I32 tied = (U32)candidate < (U32)offset ? candidate : offset;
+          offset = Beats(v, best) ? candidate : Beats(best, v) ? offset : tied;
+        }
+        best = Beats(v, best) ? v : best;
+      }
+      best = (F32)((I32)best ^ self.sign_);
+      if constexpr (kTracks) {
+        offset = offset < 0 ? Splat(kNoWinner) : offset;
+        if (clamps) offset = WithoutClamped(offset, best, self.bounds_);
+        self.workspace_.Store(position + out, offset, count);
+      }
+      if constexpr (std::is_integral_v<T>) {  // Padding alone gives the type's limit.
+        best = simd::Clamp(best, Splat<float>(std::numeric_limits<T>::min()),
+                           Splat<float>(std::numeric_limits<T>::max()));
+      }
+      if (clamps) best = simd::Clamp(best, Splat(self.bounds_.low), Splat(self.bounds_.high));
+      StoreFloat(self.output_ + position + out, best, count);
+    });
+  }
+
+ private:
+  // As an unsigned number it is above every real offset, also with a tap added.
+  static constexpr int32_t kPadding = INT32_MIN;
+
+  // NaN beats every number, and nothing beats NaN.
+  static JAX_MKL_INLINE I32 Beats(F32 a, F32 b) { return ~(a <= b) & (b == b); }
+
+  const Sweep& sweep_;
+  Workspace workspace_;
+  T* output_;
+  Bounds bounds_;
+  int32_t sign_;
+  float* values_;
+  int32_t* offsets_;
+};
+
+// Halves go away from zero. The float quotient is off by at most one.
+JAX_MKL_INLINE I32 RoundedQuotient(I32 sum, I32 divisor) {
+  divisor = divisor > 0 ? divisor : Splat(1);
+  const I32 dividend = (sum < 0 ? -sum : sum) + (divisor >> 1);
+  const I32 estimate = Truncate(ToFloat(dividend) / ToFloat(divisor));
+  const I32 remainder = dividend - estimate * divisor;
+  const I32 quotient = estimate + (remainder < 0) - (remainder >= divisor);
+  return sum < 0 ? -quotient : quotient;
+}
+
+template <class T>
+class Mean {
+ public:
+  Mean(const Problem& problem, const Buffers& buffers, Bounds bounds, Range columns,
+       const Sweep& sweep, std::byte* scratch)
+      : sweep_(sweep),
+        output_(static_cast<T*>(buffers.small)),
+        bounds_(bounds),
+        squares_(problem.reduction == Reduction::kRootMeanSquare),
+        sums_(reinterpret_cast<Sum*>(scratch)),
+        divisors_(sums_ +
+                  StagedLanes(ForwardSpan(problem.width, columns.size()) * problem.channels)) {
+    for (int64_t column = columns.begin; column < columns.end; ++column) {
+      std::fill_n(divisors_ + (column - columns.begin) * problem.channels, problem.channels,
+                  static_cast<Sum>(problem.Divisor(problem.width, column)));
+    }
+  }
+
+  void Pad(Range staged) const { std::fill_n(sums_ + staged.begin, staged.size(), 0); }
+
+  template <int kCount>
+  void Fold(const Rows<T> rows, bool first) const {
+    Sum* const sums = sums_ + sweep_.real.begin;
+    const bool squares = !std::is_integral_v<T> && squares_;
+    ForVectors(sweep_.real.size(), [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+      Vector<Sum> sum = first ? Vector<Sum>{} : Load(sums + at, count);
+      for (int row = 0; row < kCount; ++row) {
+        const auto v = Load(rows.data[row] + at, count);
+        sum += squares ? v * v : v;
+      }
+      Store(sums + at, sum, count);
+    });
+  }
+
+  void Emit(int64_t position, int64_t row_divisor) const {
+    const Mean self = *this;  // A copy, which the compiler knows that no store changes.
+    const int64_t taps = sweep_.taps.size(), tap_step = sweep_.tap_step;
+    const bool clamps = bounds_.clamps();
+    sweep_.ForOutputs([&](int64_t at, int64_t out, int count, auto read) JAX_MKL_INLINE_LAMBDA {
+      Vector<Sum> sum{};
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        sum = AddWrapping(sum, read(self.sums_ + at + tap * tap_step));
+      }
+      const auto divisor = Load(self.divisors_ + out, count) * static_cast<Sum>(row_divisor);
+      F32 mean;
+      if constexpr (std::is_integral_v<T>) {
+        mean = ToFloat(RoundedQuotient(Iota() < count ? sum : I32{}, divisor));
+      } else {
+        mean = self.squares_ ? Sqrt(sum / divisor) : sum / divisor;
+      }
+      if (clamps) mean = simd::Clamp(mean, Splat(self.bounds_.low), Splat(self.bounds_.high));
+      StoreFloat(self.output_ + position + out, mean, count);
+    });
+  }
+
+ private:
+  using Sum = Lane<T>;
+
+  // Lanes past the last output hold leftovers, which may overflow.
+  static JAX_MKL_INLINE I32 AddWrapping(I32 a, I32 b) { return (I32)((U32)a + (U32)b); }
+  static JAX_MKL_INLINE F32 AddWrapping(F32 a, F32 b) { return a + b; }
+
+  const Sweep& sweep_;
+  T* output_;
+  Bounds bounds_;
+  bool squares_;
+  Sum* sums_;
+  Sum* divisors_;
+};
+
+template <class T, class Reducer>
+void PoolTile(const Problem& problem, const Buffers& buffers, Bounds bounds, Tile tile,
+              std::byte* scratch) {
+  const Axis &depth = problem.depth, &height = problem.height;
+  const Sweep sweep(problem, tile.columns);
+  const Reducer reducer(problem, buffers, bounds, tile.columns, sweep, scratch);
+  reducer.Pad({0, sweep.real.begin});
+  reducer.Pad({sweep.real.end, sweep.staged_size});
+
+  const T* const input = static_cast<const T*>(buffers.large) + sweep.source;
+  RowCursor at(tile.rows.begin, depth.output, height.output);
+  for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row, at.Next()) {
+    const Range planes = depth.Taps(at.depth), lines = height.Taps(at.height);
+    if (planes.size() == 0 || lines.size() == 0) reducer.Pad(sweep.real);
+    Rows<T> rows{};
+    int count = 0;
+    bool first = true;
+    for (int64_t plane = planes.begin; plane < planes.end; ++plane) {
+      const int64_t z = at.image * depth.input + depth.Start(at.depth) + plane * depth.dilation;
+      for (int64_t line = lines.begin; line < lines.end; ++line) {
+        const int64_t y = z * height.input + height.Start(at.height) + line * height.dilation;
+        rows.data[count] = input + y * problem.input_row_size();
+        rows.offset[count] =
+            static_cast<int32_t>((plane * height.window + line) * problem.width.window);
+        if (++count < kRowsAtOnce) continue;
+        reducer.template Fold<kRowsAtOnce>(rows, first);
+        count = 0;
+        first = false;
+      }
+    }
+    if (count == 2) reducer.template Fold<2>(rows, first);
+    if (count == 1) reducer.template Fold<1>(rows, first);
+    const int64_t divisor =
+        problem.selects() ? 1
+                          : problem.Divisor(depth, at.depth) * problem.Divisor(height, at.height);
+    reducer.Emit(row * problem.output_row_size() + tile.columns.begin * problem.channels, divisor);
+  }
+}
+
+}  // namespace
+
+template <Isa kFor>
+void ForwardLoops<kFor>::Pool(const Problem& problem, const Buffers& buffers, Bounds bounds,
+                              Tile tile, std::byte* scratch) {
+  WithFloatOrByteType(problem.dtype, [&]<class T>(T) {
+    const auto pool = !problem.selects()  ? PoolTile<T, Mean<T>>
+                      : buffers.workspace ? PoolTile<T, Extreme<T, true>>
+                                          : PoolTile<T, Extreme<T, false>>;
+    pool(problem, buffers, bounds, tile, scratch);
+  });
+}
+
+template <Isa kFor>
+bool ForwardLoops<kFor>::AllOrdinary(const Problem& problem, const Buffers& buffers,
+                                     Range elements) {
+  const float lowest = problem.dtype == DType::kF32    ? std::numeric_limits<float>::lowest()
+                       : problem.dtype == DType::kBF16 ? -0x1.fep127f
+                                                       : -65504.0f;
+  I32 ordinary = Splat(-1);
+  WithFloatType(problem.dtype, [&]<class T>(T) {
+    const T* const input = static_cast<const T*>(buffers.large) + elements.begin;
+    I32 all = ordinary;
+    ForVectors(elements.size(), [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+      all = Load(input + at, count) > lowest ? all : I32{};
+    });
+    ordinary = all;
+  });
+  return !Any(~ordinary);
+}
+
+template <Isa kFor>
+void ForwardLoops<kFor>::Clamp(const Problem& problem, const Buffers& buffers, Bounds bounds,
+                               Range elements) {
+  const Workspace workspace(problem, buffers);
+  WithFloatOrByteType(problem.dtype, [&]<class T>(T) {
+    T* const output = static_cast<T*>(buffers.small);
+    ForVectors(elements.size(), [=](int64_t offset, int count) JAX_MKL_INLINE_LAMBDA {
+      const int64_t at = elements.begin + offset;
+      const F32 v = LoadFloat(output + at, count);
+      StoreFloat(output + at, simd::Clamp(v, Splat(bounds.low), Splat(bounds.high)), count);
+      if (workspace) {
+        workspace.Store(at, WithoutClamped(workspace.Load(at, count), v, bounds), count);
+      }
+    });
+  });
+}
+
+template struct ForwardLoops<simd::kIsa>;
+
+}  // namespace jax_mkl::pool

@@ -1,0 +1,62 @@
+// Pooling loops of our own: exact for NaN and infinities, and for any geometry.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/pool/problem.h"
+#include "runtime/isa.h"
+
+namespace jax_mkl::pool {
+
+struct Bounds {
+  float low, high;
+  bool clamps() const { return low > -__builtin_inff() || high < __builtin_inff(); }
+};
+
+// The loops stage rows in arrays of 32-bit lanes, each with this much room after its end, so that
+// they can read whole vectors.
+inline constexpr int64_t kSlackLanes = 64;
+
+constexpr int64_t StagedLanes(int64_t count) { return RoundUp(count, 16) + kSlackLanes; }
+
+// The widest span of the padded input that `columns` outputs read.
+inline int64_t ForwardSpan(const Axis& width, int64_t columns) {
+  // Taps that are padding for all of the outputs are skipped, however many they are.
+  const int64_t travel = (columns - 1) * width.stride;
+  return travel + std::min(width.extent(), width.input + travel);
+}
+
+inline int64_t ForwardScratchBytes(const Problem& problem, int64_t columns) {
+  return 2 * 4 * StagedLanes(ForwardSpan(problem.width, columns) * problem.channels);
+}
+
+// The most outputs whose windows span `columns` inputs.
+inline int64_t BackwardSpan(const Axis& width, int64_t columns) {
+  return std::min(width.output, (columns + width.extent()) / width.stride + 1);
+}
+
+inline int64_t BackwardScratchBytes(const Problem& problem, int64_t columns) {
+  return 4 * (3 * StagedLanes((BackwardSpan(problem.width, columns) + 1) * problem.channels) +
+              4 * StagedLanes(columns * problem.channels));
+}
+
+template <Isa>
+struct ForwardLoops {
+  // Writes a tile of the output, and of the workspace if there is one.
+  static void Pool(const Problem& problem, const Buffers& buffers, Bounds bounds, Tile tile,
+                   std::byte* scratch);
+  // Whether all of these input elements are above the lowest finite value, and so not NaN.
+  static bool AllOrdinary(const Problem& problem, const Buffers& buffers, Range elements);
+  // Clamps these output elements, and marks those at a bound in the workspace.
+  static void Clamp(const Problem& problem, const Buffers& buffers, Bounds bounds, Range elements);
+};
+
+template <Isa>
+struct BackwardLoops {
+  // Writes a tile of the input's gradient.
+  static void Spread(const Problem& problem, const Buffers& buffers, Tile tile, std::byte* scratch);
+  // Writes a tile of the output with the input elements that the workspace points to.
+  static void Gather(const Problem& problem, const Buffers& buffers, Tile tile);
+};
+
+}  // namespace jax_mkl::pool

@@ -1,0 +1,48 @@
+// How our own loops cut an array into tiles and share them among threads.
+#pragma once
+
+#include "kernels/pool/problem.h"
+
+namespace jax_mkl::pool {
+
+// A tile's staged rows should stay in the first-level cache.
+inline constexpr int64_t kRowLanes = 2048;
+// A tile should be long enough to pay for its set-up.
+inline constexpr int64_t kTileLanes = 1 << 16;
+
+// Equal parts of `size`, each at most `most`.
+inline int64_t EvenPart(int64_t size, int64_t most) {
+  return CeilDiv(size, CeilDiv(size, std::max<int64_t>(most, 1)));
+}
+
+// Neighbouring tiles both stage the columns that their windows share, so wide windows get wide
+// tiles.
+inline int64_t StagedColumns(const Problem& problem) {
+  const Axis& width = problem.width;
+  const int64_t shared = std::min(width.extent() - width.stride, width.input);
+  return std::max(kRowLanes / problem.channels, 4 * shared);
+}
+
+inline int64_t ForwardColumns(const Problem& problem) {
+  return EvenPart(problem.width.output, StagedColumns(problem) / problem.width.stride);
+}
+
+inline int64_t BackwardColumns(const Problem& problem) {
+  return EvenPart(problem.width.input, StagedColumns(problem));
+}
+
+// Calls body(tile, worker) over `rows` rows of `width` columns. `row_cost` is roughly the number of
+// lanes that one row of a tile reads.
+template <class Body>
+void ForTiles(const Threads& threads, int64_t rows, int64_t width, int64_t columns,
+              int64_t row_cost, const Body& body) {
+  const int64_t across = CeilDiv(width, columns);
+  const int64_t tile_rows = EvenPart(rows, kTileLanes / std::max<int64_t>(row_cost, 1));
+  threads.For(CeilDiv(rows, tile_rows) * across, [&](int64_t task, int worker) {
+    const int64_t row = task / across * tile_rows, column = task % across * columns;
+    body(Tile{{row, std::min(row + tile_rows, rows)}, {column, std::min(column + columns, width)}},
+         worker);
+  });
+}
+
+}  // namespace jax_mkl::pool

@@ -1,6 +1,7 @@
 #include "kernels/pool/onednn.h"
 
 #include <array>
+#include <atomic>
 #include <map>
 
 #include "kernels/pool/tiling.h"
@@ -120,16 +121,15 @@ Tile TileOf(const Problem& problem, Range elements) {
 }  // namespace
 
 bool OneDnnSuitsForward(const Problem& problem, bool with_workspace) {
-  if (getenv("OWN")) return false;
   // Its integer averages round half to even, and its integer workspace has no generated kernel.
   const bool exact = IsFloat(problem.dtype) || (problem.selects() && !with_workspace);
   return exact && GeometrySuits(problem);
 }
 
-bool OneDnnSuitsBackward(const Problem& problem) {
-  if (getenv("OWN")) return false;
-  // It sums overlapping windows' gradients in the narrow type.
-  return problem.dtype == DType::kF32 && GeometrySuits(problem);
+bool OneDnnSuitsBackward(const Problem& problem, int threads) {
+  // It sums overlapping windows' gradients in the narrow type, and with too few images it splits
+  // the channels, so that threads share cache lines.
+  return problem.dtype == DType::kF32 && problem.images >= threads && GeometrySuits(problem);
 }
 
 ForwardPlan PlanForward(const Problem& problem, bool with_workspace) {
@@ -184,6 +184,8 @@ void RunForward(const ForwardPlan& plan, const Problem& problem, const Buffers& 
     return data ? static_cast<std::byte*>(data) + element * SizeOf(dtype) : nullptr;
   };
 
+  // A mask is seldom in one piece alone, so after the first our own loops do the rest.
+  std::atomic<bool> extraordinary = false;
   const int64_t pieces = CeilDiv(problem.images, plan.images_per_piece) * bands;
   threads.For(pieces, [&](int64_t piece, int worker) {
     const ForwardPlan::Band& band = plan.bands[piece % bands];
@@ -194,22 +196,25 @@ void RunForward(const ForwardPlan& plan, const Problem& problem, const Buffers& 
     const Range outputs{(first * slabs.outer.output + band.outputs.begin) * slabs.output,
                         (last * slabs.outer.output + band.outputs.end) * slabs.output};
 
-    if (guarded && !JAX_MKL_DISPATCH(ForwardLoops, AllOrdinary)(problem, buffers, inputs)) {
-      const auto [rows, all] = TileOf(problem, outputs);
-      for (int64_t begin = all.begin; begin < all.end; begin += columns) {
-        JAX_MKL_DISPATCH(ForwardLoops, Pool)(problem, buffers, bounds,
-                                             {rows, {begin, std::min(begin + columns, all.end)}},
-                                             scratch.get(worker));
+    if (!extraordinary.load(std::memory_order_relaxed)) {
+      const bool full = last + 1 - first == plan.images_per_piece;
+      (full ? plan.primitives[band.primitive] : plan.last_images)
+          .Run(Threads(), {{DNNL_ARG_SRC, address(buffers.large, problem.dtype, inputs.begin)},
+                           {DNNL_ARG_DST, address(buffers.small, problem.dtype, outputs.begin)},
+                           {DNNL_ARG_WORKSPACE,
+                            address(buffers.workspace, problem.workspace_dtype(), outputs.begin)}});
+      // Checking afterwards reads from cache, and lets oneDNN compute while memory is fetched.
+      if (!guarded || JAX_MKL_DISPATCH(ForwardLoops, AllOrdinary)(problem, buffers, inputs)) {
+        if (!bounds.clamps()) return;
+        return JAX_MKL_DISPATCH(ForwardLoops, Clamp)(problem, buffers, bounds, outputs);
       }
-      return;
+      extraordinary.store(true, std::memory_order_relaxed);
     }
-    const bool full = last + 1 - first == plan.images_per_piece;
-    (full ? plan.primitives[band.primitive] : plan.last_images)
-        .Run(Threads(), {{DNNL_ARG_SRC, address(buffers.large, problem.dtype, inputs.begin)},
-                         {DNNL_ARG_DST, address(buffers.small, problem.dtype, outputs.begin)},
-                         {DNNL_ARG_WORKSPACE,
-                          address(buffers.workspace, problem.workspace_dtype(), outputs.begin)}});
-    if (bounds.clamps()) JAX_MKL_DISPATCH(ForwardLoops, Clamp)(problem, buffers, bounds, outputs);
+    const auto [rows, all] = TileOf(problem, outputs);
+    for (int64_t begin = all.begin; begin < all.end; begin += columns) {
+      const Tile tile{rows, {begin, std::min(begin + columns, all.end)}};
+      JAX_MKL_DISPATCH(ForwardLoops, Pool)(problem, buffers, bounds, tile, scratch.get(worker));
+    }
   });
 }
 

@@ -25,7 +25,7 @@ struct ForwardPlan {
 
 // Cheap tests, which spare the other problems a look-up in the plan cache.
 bool OneDnnSuitsForward(const Problem& problem, bool with_workspace);
-bool OneDnnSuitsBackward(const Problem& problem);
+bool OneDnnSuitsBackward(const Problem& problem, int threads);
 
 ForwardPlan PlanForward(const Problem& problem, bool with_workspace);
 void RunForward(const ForwardPlan& plan, const Problem& problem, const Buffers& buffers,

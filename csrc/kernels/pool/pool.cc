@@ -84,7 +84,7 @@ class Backward {
     Require(IsFloat(problem_.dtype), "gradients must be floats, got ", call.Operand(0));
     if (call.Result(0).size() == 0 || call.Operand(0).size() == 0) return;
     LimitThreads(call, problem_);
-    if (!OneDnnSuitsBackward(problem_)) return;
+    if (!OneDnnSuitsBackward(problem_, call.threads.count())) return;
     plan_ = call.Plan<Primitive>([&] { return PlanBackward(problem_); });
     if (!*plan_) plan_ = nullptr;
   }

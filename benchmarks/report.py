@@ -94,8 +94,8 @@ class Report:
                     self._table(results, lambda m: m.compile_seconds),
                 ]
             notes = list(self.suite.notes(results)) if self.suite.notes else []
-            if unchecked := [row for row, by_peer in results.items() if len(by_peer) == 1]:
-                notes.append(f"Not checked, for want of a second peer: {'; '.join(unchecked)}.")
+            if any(len(by_peer) == 1 for by_peer in results.values()):
+                notes.append("Results are not checked in rows that only one peer ran.")
             if notes:
                 parts.append("\n".join(f"- {note}" for note in notes))
         return "\n\n".join(parts) + "\n"
@@ -176,6 +176,7 @@ class Report:
                 )
             panel.set(xscale="log", xlabel=f"{self.suite.unit}, lower is better")
             panel.set_title(f"{allocator} allocator", fontsize="medium")
+            panel.xaxis.set_major_formatter("{x:g}")
             panel.grid(alpha=0.3)
         panels[0].set_yticks(range(len(rows)), rows)
         panels[0].set_ylim(len(rows) - 0.5, -0.5)

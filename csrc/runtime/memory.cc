@@ -19,6 +19,7 @@ constexpr int64_t kPage = 4096;
 // Two cache lines, which the hardware fetches as a pair.
 constexpr int64_t kPartAlignment = 128;
 constexpr int64_t kLargestRequest = int64_t{1} << 46;
+constexpr int64_t kLeastStreamed = 16 << 20;
 constexpr size_t kMostBlocksKept = 256;
 
 struct Block {
@@ -110,6 +111,17 @@ void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes
   const int64_t begin = RoundUp(address, kHugePage);
   const int64_t end = (address + bytes) / kHugePage * kHugePage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+bool WorthStreaming([[maybe_unused]] const void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef __linux__
+  if (bytes < kLeastStreamed) return false;
+  const int64_t middle = (reinterpret_cast<int64_t>(data) + bytes / 2) / kPage * kPage;
+  unsigned char mapped = 0;
+  return mincore(reinterpret_cast<void*>(middle), 1, &mapped) == 0 && (mapped & 1);
+#else
+  return false;
 #endif
 }
 

@@ -35,4 +35,8 @@ int64_t ScratchBytesKept();
 // Asks for huge pages behind a large buffer that is about to be written. Only ever a hint.
 void AdviseHugePages(void* data, int64_t bytes);
 
+// Whether a result is best written past the cache: it is too large to stay there, and its pages are
+// already mapped. A fresh page is cleared through the cache, where ordinary stores then find it.
+bool WorthStreaming(const void* data, int64_t bytes);
+
 }  // namespace jax_mkl

@@ -204,6 +204,44 @@ JAX_MKL_INLINE void Store(T* to, Vector<Lane<T>> v, int count = kLanes) {
   }
 }
 
+// Starts fetching what lies `bytes` after `position`, which need not be mapped. Fetching ahead of
+// stores matters most: the processor does little of that itself.
+JAX_MKL_INLINE void Prefetch(const void* position, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(position) + bytes), 0,
+                     2);
+}
+
+// Writes one large result, in order. `streams` comes from WorthStreaming, and should be set only
+// where the vectors written are whole and aligned; otherwise lines are fetched `ahead` bytes early.
+// Call Finish before the task ends.
+struct Writer {
+  bool streams;
+  int64_t ahead;
+
+  template <class T>
+  JAX_MKL_INLINE void Put(T* to, Vector<Lane<T>> v, int count = kLanes) const {
+#if JAX_MKL_ISA > 0
+    if constexpr (std::is_same_v<T, float>) {
+      if (streams && count == kLanes && reinterpret_cast<uintptr_t>(to) % sizeof(v) == 0) {
+#if JAX_MKL_ISA == 2
+        return _mm512_stream_ps(to, v);
+#else
+        return _mm256_stream_ps(to, v);
+#endif
+      }
+    }
+#endif
+    Prefetch(to, ahead);
+    Store(to, v, count);
+  }
+
+  void Finish() const {
+#if JAX_MKL_ISA > 0
+    if (streams) _mm_sfence();
+#endif
+  }
+};
+
 // Calls body(offset, count) over [0, size): whole vectors, then what is left.
 template <class Body>
 JAX_MKL_INLINE void ForVectors(int64_t size, const Body& body) {
@@ -255,6 +293,18 @@ template <class V>
 JAX_MKL_INLINE V Clamp(V v, V low, V high) {
   v = v < low ? low : v;
   return v > high ? high : v;
+}
+
+// Adds `term` in the lanes whose byte equals `value`. AVX-512 can do so without widening them.
+JAX_MKL_INLINE F32 AddWhereByteIs(const uint8_t* bytes, uint8_t value, F32 sum, F32 term,
+                                  int count) {
+#if JAX_MKL_ISA == 2
+  const auto mask =
+      _mm_cmpeq_epi8_mask((__m128i)LoadRaw<uint8_t>(bytes, count), _mm_set1_epi8(value));
+  return _mm512_mask_add_ps(sum, mask, sum, term);
+#else
+  return sum + (F32)((Load(bytes, count) == value) & (I32)term);
+#endif
 }
 
 // Calls body(T{}) with the storage type of a dtype that the caller has checked to be one of these.

@@ -1,14 +1,21 @@
 // Each input element collects from the windows over it, instead of each window scattering. Tiles
 // then never overlap, sums stay in float32, and a workspace's contents never become an address.
 #include <numeric>
+#include <utility>
 
 #include "kernels/pool/loops.h"
-#include "kernels/pool/workspace_simd.h"
+#include "kernels/pool/results_simd.h"
 
 namespace jax_mkl::pool {
 namespace {
 
 using namespace simd;
+
+// An output row whose windows cover the input row at hand.
+struct Source {
+  int64_t position;  // Of the first output that the tile needs.
+  int32_t offset;    // In its windows, of the input row's first tap.
+};
 
 // Which outputs of a row each input column of a tile collects from, worked out once per tile.
 class Collector {
@@ -54,25 +61,67 @@ class Collector {
 
   Range outputs() const { return outputs_; }
 
-  // Sets or adds to `row` what the staged gradients give it: with kSelects, only through the
-  // staged taps.
-  template <bool kSelects>
-  void Collect(float* row, bool first) const {
-    if (by_lane_) return CollectByLane<kSelects>(row, first);
+  bool by_lane() const { return by_lane_; }
+
+  // Calls put(offset, sum, count) with what the staged gradients give each vector of a row: with
+  // kSelects, only through the staged taps.
+  template <bool kSelects, class Put>
+  void Collect(const Put put) const {
+    if (by_lane_) return CollectByLane<kSelects>(put);
     const Collector self = *this;  // A copy, which the compiler knows that no store changes.
-    for (int64_t column = 0; column < self.columns_; ++column, row += self.channels_) {
+    for (int64_t column = 0; column < self.columns_; ++column) {
       const int64_t start = self.first_output_[column] * self.channels_;
       const int32_t first_tap = self.first_tap_[column], outputs = self.output_count_[column];
       ForVectors(self.channels_, [&](int64_t channel, int count) JAX_MKL_INLINE_LAMBDA {
-        F32 sum = first ? F32{} : Load(row + channel, count);
+        F32 sum{};
         int64_t at = start + channel;
         for (int32_t i = 0; i < outputs; ++i, at += self.output_step_) {
           const F32 more = sum + Load(self.gradients + at);
-          sum = !kSelects                                                ? more
-                : Load(self.taps + at) == first_tap - i * self.tap_step_ ? more
-                                                                         : sum;
+          const int32_t tap = first_tap - i * self.tap_step_;
+          sum = !kSelects ? more : Load(self.taps + at) == tap ? more : sum;
         }
-        Store(row + channel, sum, count);
+        put(column * self.channels_ + channel, sum, count);
+      });
+    }
+  }
+
+  // Writes a row of a max-pool's gradient straight from `dy` and a byte workspace, with no staging.
+  template <class T>
+  void CollectBytes(const T* dy, const uint8_t* workspace, std::span<const Source> sources, T* dx,
+                    const Writer writer, int64_t ahead) const {
+    const Collector self = *this;
+    for (int64_t column = 0; column < self.columns_; ++column, dx += self.channels_) {
+      const int64_t start = self.first_output_[column] * self.channels_;
+      const int32_t first_tap = self.first_tap_[column], outputs = self.output_count_[column];
+      const auto block = [&]<int kVectors>(int64_t channel, int count) JAX_MKL_INLINE_LAMBDA {
+        F32 sums[kVectors] = {};
+        for (const Source& source : sources) {
+          int64_t at = source.position + start + channel;
+          int32_t offset = source.offset + first_tap;
+          for (int32_t i = 0; i < outputs; ++i, at += self.output_step_, offset -= self.tap_step_) {
+            for (int v = 0; v < kVectors; ++v) {
+              sums[v] = AddWhereByteIs(workspace + at + v * kLanes, static_cast<uint8_t>(offset),
+                                       sums[v], Load(dy + at + v * kLanes, count), count);
+            }
+          }
+        }
+        const int64_t newest = sources.back().position + start + channel;
+        Prefetch(workspace + newest, ahead);
+        for (int v = 0; v < kVectors; ++v) {
+          Prefetch(dy + newest + v * kLanes, ahead * sizeof(T));
+          writer.Put(dx + channel + v * kLanes, sums[v], count);
+        }
+      };
+      int64_t channel = 0;
+      for (; channel + 4 * kLanes <= self.channels_; channel += 4 * kLanes) {
+        block.template operator()<4>(channel, kLanes);
+      }
+      if (channel + 2 * kLanes <= self.channels_) {
+        block.template operator()<2>(channel, kLanes);
+        channel += 2 * kLanes;
+      }
+      ForVectors(self.channels_ - channel, [&](int64_t rest, int count) JAX_MKL_INLINE_LAMBDA {
+        block.template operator()<1>(channel + rest, count);
       });
     }
   }
@@ -85,8 +134,8 @@ class Collector {
 
  private:
   // With few channels a vector spans several columns, whose outputs lie within two vectors.
-  template <bool kSelects>
-  void CollectByLane(float* row, bool first) const {
+  template <bool kSelects, class Put>
+  void CollectByLane(const Put put) const {
     const Collector self = *this;
     const auto narrow = static_cast<int32_t>(channels_);
     const int32_t staged_size = static_cast<int32_t>(outputs_.size()) * narrow;
@@ -97,7 +146,7 @@ class Collector {
       const I32 picks = (Load(self.first_output_ + offset, count) - at) & (2 * kLanes - 1);
       const I32 outputs = Load(self.output_count_ + offset, count);
       U32 tap = (U32)Load(self.first_tap_ + offset, count);
-      F32 sum = first ? F32{} : Load(row + offset, count);
+      F32 sum{};
       for (int32_t i = 0; i < self.most_outputs_ && at < staged_size; ++i, at += narrow) {
         const auto read = [&](const auto* from) JAX_MKL_INLINE_LAMBDA {
           return Permute(Load(from + at), Load(from + at + kLanes), picks);
@@ -110,7 +159,7 @@ class Collector {
           sum = outputs > i ? more : sum;
         }
       }
-      Store(row + offset, sum, count);
+      put(offset, sum, count);
       channel += channel + advance < narrow ? advance : advance - narrow;
     });
   }
@@ -134,63 +183,117 @@ JAX_MKL_INLINE void ForWindowsOver(const Axis& axis, int64_t input, const Body& 
   }
 }
 
-template <class T, bool kSelects>
-void SpreadTile(const Problem& problem, const Buffers& buffers, Tile tile, std::byte* scratch) {
-  const Axis &depth = problem.depth, &height = problem.height;
-  const int64_t channels = problem.channels, size = tile.columns.size() * channels;
-  const Collector collector(problem, tile.columns, scratch);
-  const Workspace workspace(problem, buffers);
-  const Range outputs = collector.outputs();
-  const int64_t staged_size = outputs.size() * channels;
-  const T* const dy = static_cast<const T*>(buffers.small);
-  float *const gradients = collector.gradients, *const shares = collector.shares;
-  int32_t* const taps = collector.taps;
-  for (int64_t output = outputs.begin; !kSelects && output < outputs.end; ++output) {
-    std::fill_n(shares + (output - outputs.begin) * channels, channels,
-                1.0f / static_cast<float>(problem.Divisor(problem.width, output)));
+// Writes the rows of one tile.
+template <class T>
+class Spreader {
+ public:
+  Spreader(const Problem& problem, const Buffers& buffers, Tile tile, std::byte* scratch)
+      : problem_(problem),
+        buffers_(buffers),
+        tile_(tile),
+        collector_(problem, tile.columns, scratch),
+        dy_(static_cast<const T*>(buffers.small)),
+        size_(tile.columns.size() * problem.channels),
+        staged_size_(collector_.outputs().size() * problem.channels),
+        ahead_(Lookahead(tile, problem.output_row_size() * sizeof(T)) / sizeof(T)),
+        writer_{buffers.streams, Lookahead(tile, problem.input_row_size() * sizeof(T))} {
+    const Range outputs = collector_.outputs();
+    for (int64_t output = outputs.begin; !problem.selects() && output < outputs.end; ++output) {
+      std::fill_n(collector_.shares + (output - outputs.begin) * problem.channels, problem.channels,
+                  1.0f / static_cast<float>(problem.Divisor(problem.width, output)));
+    }
   }
 
-  RowCursor at(tile.rows.begin, depth.input, height.input);
-  for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row, at.Next()) {
-    T* const dx = static_cast<T*>(buffers.large) + row * problem.input_row_size() +
-                  tile.columns.begin * channels;
-    float* const sums = std::is_same_v<T, float> ? reinterpret_cast<float*>(dx) : collector.sums;
+  void Run() const {
+    const bool direct = problem_.workspace_dtype() == DType::kU8 && !collector_.by_lane();
+    RowCursor at(tile_.rows.begin, problem_.depth.input, problem_.height.input);
+    for (int64_t row = tile_.rows.begin; row < tile_.rows.end; ++row, at.Next()) {
+      T* const dx = static_cast<T*>(buffers_.large) + row * problem_.input_row_size() +
+                    tile_.columns.begin * problem_.channels;
+      const bool covered = !problem_.selects() ? MeanRow(at, dx)
+                           : direct            ? DirectMaxRow(at, dx)
+                                               : StagedMaxRow(at, dx);
+      if (!covered) std::memset(static_cast<void*>(dx), 0, size_ * sizeof(T));
+    }
+    writer_.Finish();
+  }
+
+ private:
+  // Calls body(source, output depth, output height, is the first), and says if there was any.
+  template <class Body>
+  JAX_MKL_INLINE bool ForSources(const RowCursor& at, const Body& body) const {
+    const Axis &depth = problem_.depth, &height = problem_.height;
     bool first = true;
     ForWindowsOver(depth, at.depth, [&](int64_t z, int64_t plane) JAX_MKL_INLINE_LAMBDA {
       ForWindowsOver(height, at.height, [&](int64_t y, int64_t line) JAX_MKL_INLINE_LAMBDA {
-        const int64_t source =
-            ((at.image * depth.output + z) * height.output + y) * problem.output_row_size() +
-            outputs.begin * channels;
-        if constexpr (kSelects) {
-          const auto base =
-              static_cast<uint32_t>((plane * height.window + line) * problem.width.window);
-          ForVectors(staged_size, [=](int64_t i, int count) JAX_MKL_INLINE_LAMBDA {
-            Store(gradients + i, Load(dy + source + i, count));
-            Store(taps + i, (I32)((U32)workspace.Load(source + i, count) - base));
-          });
-          collector.Collect<true>(sums, first);
-        } else {
-          const float share =
-              1.0f / static_cast<float>(problem.Divisor(depth, z) * problem.Divisor(height, y));
-          ForVectors(staged_size, [=](int64_t i, int count) JAX_MKL_INLINE_LAMBDA {
-            const F32 part = Load(dy + source + i, count) * (Load(shares + i) * share);
-            Store(gradients + i, first ? part : part + Load(gradients + i));
-          });
-        }
-        first = false;
+        const int64_t row = (at.image * depth.output + z) * height.output + y;
+        const Source source{
+            row * problem_.output_row_size() + collector_.outputs().begin * problem_.channels,
+            static_cast<int32_t>((plane * height.window + line) * problem_.width.window)};
+        body(source, z, y, std::exchange(first, false));
       });
     });
-    if (first) {
-      std::memset(static_cast<void*>(dx), 0, size * sizeof(T));
-      continue;
-    }
-    if (!kSelects) collector.Collect<false>(sums, true);
-    if constexpr (!std::is_same_v<T, float>) {
-      ForVectors(size, [=](int64_t i, int count)
-                           JAX_MKL_INLINE_LAMBDA { Store(dx + i, Load(sums + i, count), count); });
-    }
+    return !first;
   }
-}
+
+  bool MeanRow(const RowCursor& at, T* dx) const {
+    float *const gradients = collector_.gradients, *const shares = collector_.shares;
+    const bool covered = ForSources(at, [&](Source source, int64_t z, int64_t y, bool first) {
+      const float share = 1.0f / static_cast<float>(problem_.Divisor(problem_.depth, z) *
+                                                    problem_.Divisor(problem_.height, y));
+      const T* const dy = dy_ + source.position;
+      const int64_t ahead = ahead_ * sizeof(T);
+      ForVectors(staged_size_, [=](int64_t i, int count) JAX_MKL_INLINE_LAMBDA {
+        Prefetch(dy + i, ahead);
+        const F32 part = Load(dy + i, count) * (Load(shares + i) * share);
+        Store(gradients + i, first ? part : part + Load(gradients + i));
+      });
+    });
+    if (!covered) return false;
+    collector_.Collect<false>([dx, writer = writer_](int64_t i, F32 sum, int count)
+                                  JAX_MKL_INLINE_LAMBDA { writer.Put(dx + i, sum, count); });
+    return true;
+  }
+
+  bool DirectMaxRow(const RowCursor& at, T* dx) const {
+    Source sources[255];  // A byte workspace's window has no more rows.
+    size_t count = 0;
+    if (!ForSources(at, [&](Source source, auto...) { sources[count++] = source; })) return false;
+    collector_.CollectBytes(dy_, static_cast<const uint8_t*>(buffers_.workspace), {sources, count},
+                            dx, writer_, ahead_);
+    return true;
+  }
+
+  bool StagedMaxRow(const RowCursor& at, T* dx) const {
+    const Workspace workspace(problem_, buffers_);
+    float *const gradients = collector_.gradients, *const sums = collector_.sums;
+    int32_t* const taps = collector_.taps;
+    const bool covered = ForSources(at, [&](Source source, int64_t, int64_t, bool first) {
+      const T* const dy = dy_ + source.position;
+      ForVectors(staged_size_, [=](int64_t i, int count) JAX_MKL_INLINE_LAMBDA {
+        Store(gradients + i, Load(dy + i, count));
+        const auto offsets = (U32)workspace.Load(source.position + i, count);
+        Store(taps + i, (I32)(offsets - static_cast<uint32_t>(source.offset)));
+      });
+      collector_.Collect<true>([=](int64_t i, F32 sum, int count) JAX_MKL_INLINE_LAMBDA {
+        Store(sums + i, first ? sum : sum + Load(sums + i, count), count);
+      });
+    });
+    if (!covered) return false;
+    ForVectors(size_, [=, writer = writer_](int64_t i, int count)
+                          JAX_MKL_INLINE_LAMBDA { writer.Put(dx + i, Load(sums + i), count); });
+    return true;
+  }
+
+  const Problem& problem_;
+  const Buffers& buffers_;
+  Tile tile_;
+  Collector collector_;
+  const T* dy_;
+  int64_t size_, staged_size_;
+  int64_t ahead_;  // In elements of dy, for prefetching.
+  Writer writer_;
+};
 
 template <class T>
 void GatherTile(const Problem& problem, const Buffers& buffers, Tile tile) {
@@ -249,10 +352,8 @@ void GatherTile(const Problem& problem, const Buffers& buffers, Tile tile) {
 template <Isa kFor>
 void BackwardLoops<kFor>::Spread(const Problem& problem, const Buffers& buffers, Tile tile,
                                  std::byte* scratch) {
-  WithFloatType(problem.dtype, [&]<class T>(T) {
-    (problem.selects() ? SpreadTile<T, true> : SpreadTile<T, false>)(problem, buffers, tile,
-                                                                     scratch);
-  });
+  WithFloatType(problem.dtype,
+                [&]<class T>(T) { Spreader<T>(problem, buffers, tile, scratch).Run(); });
 }
 
 template <Isa kFor>

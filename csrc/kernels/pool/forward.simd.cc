@@ -4,46 +4,21 @@
 #include <limits>
 
 #include "kernels/pool/loops.h"
-#include "kernels/pool/workspace_simd.h"
+#include "kernels/pool/results_simd.h"
 
 namespace jax_mkl::pool {
 namespace {
 
 using namespace simd;
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int kRowsAtOnce = 3;
-
-template <class T>
-JAX_MKL_INLINE F32 LoadFloat(const T* from, int count) {
-  if constexpr (std::is_integral_v<T>) {
-    return ToFloat(Load(from, count));
-  } else {
-    return Load(from, count);
-  }
-}
-
-template <class T>
-JAX_MKL_INLINE void StoreFloat(T* to, F32 v, int count) {
-  if constexpr (std::is_integral_v<T>) {
-    Store(to, Truncate(v), count);
-  } else {
-    Store(to, v, count);
-  }
-}
-
-JAX_MKL_INLINE I32 WithoutClamped(I32 offsets, F32 v, Bounds bounds) {
-  const I32 none = Splat(kNoWinner);
-  if (bounds.low > -kInfinity) offsets = v > bounds.low ? offsets : none;
-  if (bounds.high < kInfinity) offsets = v < bounds.high ? offsets : none;
-  return offsets;
-}
 
 // Up to kRowsAtOnce input rows, each with the window offset of its first tap.
 template <class T>
 struct Rows {
   const T* data[kRowsAtOnce];
   int32_t offset[kRowsAtOnce];
+  int64_t ahead;  // In bytes, for prefetching.
 };
 
 // The geometry of one tile along the width.
@@ -113,13 +88,10 @@ struct Sweep {
 template <class T, bool kTracks>
 class Extreme {
  public:
-  Extreme(const Problem& problem, const Buffers& buffers, Bounds bounds, Range columns,
-          const Sweep& sweep, std::byte* scratch)
+  Extreme(const Problem& problem, const Buffers& buffers, Bounds bounds, Writer writer,
+          Range columns, const Sweep& sweep, std::byte* scratch)
       : sweep_(sweep),
-        workspace_(problem, buffers),
-        output_(static_cast<T*>(buffers.small)),
-        bounds_(bounds),
-        sign_(problem.reduction == Reduction::kMin ? INT32_MIN : 0),
+        output_(problem, buffers, bounds, writer),
         values_(reinterpret_cast<float*>(scratch)),
         offsets_(reinterpret_cast<int32_t*>(scratch) +
                  StagedLanes(ForwardSpan(problem.width, columns.size()) * problem.channels)) {}
@@ -133,9 +105,10 @@ class Extreme {
   void Fold(const Rows<T> rows, bool first) const {
     float* const values = values_ + sweep_.real.begin;
     int32_t* const offsets = offsets_ + sweep_.real.begin;
-    const int32_t sign = sign_;
+    const auto output = output_;
     ForVectors(sweep_.real.size(), [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
-      F32 best = (F32)((I32)LoadFloat(rows.data[0] + at, count) ^ sign);
+      for (int row = 0; row < kCount; ++row) Prefetch(rows.data[row] + at, rows.ahead);
+      F32 best = output.Read(rows.data[0] + at, count);
       I32 offset = Splat(rows.offset[0]);
       if (!first) {
         const F32 v = best;
@@ -144,7 +117,7 @@ class Extreme {
         best = Beats(v, best) ? v : best;
       }
       for (int row = 1; row < kCount; ++row) {
-        const F32 v = (F32)((I32)LoadFloat(rows.data[row] + at, count) ^ sign);
+        const F32 v = output.Read(rows.data[row] + at, count);
         if (kTracks) offset = Beats(v, best) ? Splat(rows.offset[row]) : offset;
         best = Beats(v, best) ? v : best;
       }
@@ -157,7 +130,6 @@ class Extreme {
     const Extreme self = *this;  // A copy, which the compiler knows that no store changes.
     const Range taps = sweep_.taps;
     const int64_t tap_step = sweep_.tap_step;
-    const bool clamps = bounds_.clamps();
     sweep_.ForOutputs([&](int64_t at, int64_t out, int count, auto read) JAX_MKL_INLINE_LAMBDA {
       F32 best = Splat(-kInfinity);
       I32 offset = Splat(kPadding);
@@ -176,18 +148,8 @@ class Extreme {
         }
         best = Beats(v, best) ? v : best;
       }
-      best = (F32)((I32)best ^ self.sign_);
-      if constexpr (kTracks) {
-        offset = offset < 0 ? Splat(kNoWinner) : offset;
-        if (clamps) offset = WithoutClamped(offset, best, self.bounds_);
-        self.workspace_.Store(position + out, offset, count);
-      }
-      if constexpr (std::is_integral_v<T>) {  // Padding alone gives the type's limit.
-        best = simd::Clamp(best, Splat<float>(std::numeric_limits<T>::min()),
-                           Splat<float>(std::numeric_limits<T>::max()));
-      }
-      if (clamps) best = simd::Clamp(best, Splat(self.bounds_.low), Splat(self.bounds_.high));
-      StoreFloat(self.output_ + position + out, best, count);
+      if (kTracks) offset = offset < 0 ? Splat(kNoWinner) : offset;
+      self.output_.Put(position + out, best, offset, count);
     });
   }
 
@@ -195,14 +157,8 @@ class Extreme {
   // As an unsigned number it is above every real offset, also with a tap added.
   static constexpr int32_t kPadding = INT32_MIN;
 
-  // NaN beats every number, and nothing beats NaN.
-  static JAX_MKL_INLINE I32 Beats(F32 a, F32 b) { return ~(a <= b) & (b == b); }
-
   const Sweep& sweep_;
-  Workspace workspace_;
-  T* output_;
-  Bounds bounds_;
-  int32_t sign_;
+  Winners<T, kTracks> output_;
   float* values_;
   int32_t* offsets_;
 };
@@ -220,11 +176,12 @@ JAX_MKL_INLINE I32 RoundedQuotient(I32 sum, I32 divisor) {
 template <class T>
 class Mean {
  public:
-  Mean(const Problem& problem, const Buffers& buffers, Bounds bounds, Range columns,
+  Mean(const Problem& problem, const Buffers& buffers, Bounds bounds, Writer writer, Range columns,
        const Sweep& sweep, std::byte* scratch)
       : sweep_(sweep),
         output_(static_cast<T*>(buffers.small)),
         bounds_(bounds),
+        writer_(writer),
         squares_(problem.reduction == Reduction::kRootMeanSquare),
         sums_(reinterpret_cast<Sum*>(scratch)),
         divisors_(sums_ +
@@ -244,6 +201,7 @@ class Mean {
     ForVectors(sweep_.real.size(), [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
       Vector<Sum> sum = first ? Vector<Sum>{} : Load(sums + at, count);
       for (int row = 0; row < kCount; ++row) {
+        Prefetch(rows.data[row] + at, rows.ahead);
         const auto v = Load(rows.data[row] + at, count);
         sum += squares ? v * v : v;
       }
@@ -268,7 +226,7 @@ class Mean {
         mean = self.squares_ ? Sqrt(sum / divisor) : sum / divisor;
       }
       if (clamps) mean = simd::Clamp(mean, Splat(self.bounds_.low), Splat(self.bounds_.high));
-      StoreFloat(self.output_ + position + out, mean, count);
+      self.writer_.Put(self.output_ + position + out, FromFloat<T>(mean), count);
     });
   }
 
@@ -282,6 +240,7 @@ class Mean {
   const Sweep& sweep_;
   T* output_;
   Bounds bounds_;
+  Writer writer_;
   bool squares_;
   Sum* sums_;
   Sum* divisors_;
@@ -292,16 +251,19 @@ void PoolTile(const Problem& problem, const Buffers& buffers, Bounds bounds, Til
               std::byte* scratch) {
   const Axis &depth = problem.depth, &height = problem.height;
   const Sweep sweep(problem, tile.columns);
-  const Reducer reducer(problem, buffers, bounds, tile.columns, sweep, scratch);
+  const Writer writer{buffers.streams, Lookahead(tile, problem.output_row_size() * sizeof(T))};
+  const Reducer reducer(problem, buffers, bounds, writer, tile.columns, sweep, scratch);
   reducer.Pad({0, sweep.real.begin});
   reducer.Pad({sweep.real.end, sweep.staged_size});
 
   const T* const input = static_cast<const T*>(buffers.large) + sweep.source;
+  Rows<T> rows{};
+  rows.ahead =
+      Lookahead(tile, std::min(height.stride, height.input) * problem.input_row_size() * sizeof(T));
   RowCursor at(tile.rows.begin, depth.output, height.output);
   for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row, at.Next()) {
     const Range planes = depth.Taps(at.depth), lines = height.Taps(at.height);
     if (planes.size() == 0 || lines.size() == 0) reducer.Pad(sweep.real);
-    Rows<T> rows{};
     int count = 0;
     bool first = true;
     for (int64_t plane = planes.begin; plane < planes.end; ++plane) {
@@ -324,6 +286,7 @@ void PoolTile(const Problem& problem, const Buffers& buffers, Bounds bounds, Til
                           : problem.Divisor(depth, at.depth) * problem.Divisor(height, at.height);
     reducer.Emit(row * problem.output_row_size() + tile.columns.begin * problem.channels, divisor);
   }
+  writer.Finish();
 }
 
 }  // namespace
@@ -366,7 +329,8 @@ void ForwardLoops<kFor>::Clamp(const Problem& problem, const Buffers& buffers, B
     ForVectors(elements.size(), [=](int64_t offset, int count) JAX_MKL_INLINE_LAMBDA {
       const int64_t at = elements.begin + offset;
       const F32 v = LoadFloat(output + at, count);
-      StoreFloat(output + at, simd::Clamp(v, Splat(bounds.low), Splat(bounds.high)), count);
+      Store(output + at, FromFloat<T>(simd::Clamp(v, Splat(bounds.low), Splat(bounds.high))),
+            count);
       if (workspace) {
         workspace.Store(at, WithoutClamped(workspace.Load(at, count), v, bounds), count);
       }

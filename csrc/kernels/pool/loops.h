@@ -40,6 +40,14 @@ inline int64_t BackwardScratchBytes(const Problem& problem, int64_t columns) {
               4 * StagedLanes(columns * problem.channels));
 }
 
+inline constexpr int64_t kLeastLookahead = 4096;
+
+// How many bytes ahead to prefetch in a tile that moves `step` bytes from one row to the next: to
+// the same columns of a later row, since what follows a row's end may be another tile's.
+inline int64_t Lookahead(Tile tile, int64_t step) {
+  return tile.rows.size() == 1 || step == 0 ? kLeastLookahead : RoundUp(kLeastLookahead, step);
+}
+
 template <Isa>
 struct ForwardLoops {
   // Writes a tile of the output, and of the workspace if there is one.
@@ -49,6 +57,14 @@ struct ForwardLoops {
   static bool AllOrdinary(const Problem& problem, const Buffers& buffers, Range elements);
   // Clamps these output elements, and marks those at a bound in the workspace.
   static void Clamp(const Problem& problem, const Buffers& buffers, Bounds bounds, Range elements);
+};
+
+inline constexpr int kMostDirectTaps = 32;
+
+template <Isa>
+struct DirectLoops {
+  // As ForwardLoops::Pool, for floats and at most kMostDirectTaps taps, and with no L2 norm.
+  static void Pool(const Problem& problem, const Buffers& buffers, Bounds bounds, Tile tile);
 };
 
 template <Isa>

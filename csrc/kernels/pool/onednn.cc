@@ -12,6 +12,8 @@ namespace {
 
 // Well inside any core's second-level cache.
 constexpr int64_t kPieceBytes = 192 << 10;
+// Beyond the caches our own loops are faster, because they prefetch and stream.
+constexpr int64_t kLargestInput = 4 << 20;
 // oneDNN unrolls the window's width into code.
 constexpr int64_t kWidestWindow = 32;
 
@@ -26,6 +28,8 @@ int64_t Reach(const Axis& axis) {
 }
 
 bool GeometrySuits(const Problem& problem) {
+  const int64_t bytes = problem.input_rows() * problem.input_row_size() * SizeOf(problem.dtype);
+  if (bytes > kLargestInput && IsFloat(problem.dtype)) return false;
   if (problem.channels < LanesOf(CurrentIsa()) || problem.width.window > kWidestWindow)
     return false;
   if (problem.reduction != Reduction::kMax && problem.reduction != Reduction::kMean &&
@@ -127,9 +131,10 @@ bool OneDnnSuitsForward(const Problem& problem, bool with_workspace) {
 }
 
 bool OneDnnSuitsBackward(const Problem& problem, int threads) {
-  // It sums overlapping windows' gradients in the narrow type, and with too few images it splits
-  // the channels, so that threads share cache lines.
-  return problem.dtype == DType::kF32 && problem.images >= threads && GeometrySuits(problem);
+  // It adds each window's gradient to memory: in the narrow type, and slowly where many overlap.
+  // With too few images it splits the channels, so that threads share cache lines.
+  return problem.dtype == DType::kF32 && !problem.OverlapsMoreThan(2.5) &&
+         problem.images >= threads && GeometrySuits(problem);
 }
 
 ForwardPlan PlanForward(const Problem& problem, bool with_workspace) {

@@ -34,6 +34,18 @@ void LimitThreads(Call& call, const Problem& problem) {
   call.threads = call.threads.ForBytes(lanes * 4);
 }
 
+Buffers WithStreaming(Buffers buffers, const Array& result, int64_t channels) {
+  constexpr int64_t kLine = 64 / sizeof(float);
+  buffers.streams = channels % kLine == 0 && WorthStreaming(result.data, result.bytes());
+  return buffers;
+}
+
+bool SuitsDirectLoops(const Problem& problem) {
+  return IsFloat(problem.dtype) && problem.reduction != Reduction::kRootMeanSquare &&
+         problem.channels >= LanesOf(CurrentIsa()) && problem.window_size() <= kMostDirectTaps &&
+         !problem.OverlapsMoreThan(problem.selects() ? 2.5 : 9);
+}
+
 class Forward {
  public:
   Forward(Call& call, Reduction reduction, const Array* workspace)
@@ -54,6 +66,15 @@ class Forward {
   void Run() const {
     if (call_.Result(0).size() == 0) return;
     if (plan_) return RunForward(*plan_, problem_, buffers_, bounds_, call_.threads);
+    const Buffers buffers = WithStreaming(buffers_, call_.Result(0), problem_.channels);
+    if (SuitsDirectLoops(problem_)) {
+      const int64_t column_cost = problem_.channels * problem_.window_size();
+      const int64_t columns = EvenPart(problem_.width.output, 4 * kTileLanes / column_cost);
+      return ForTiles(call_.threads, problem_.output_rows(), problem_.width.output, columns,
+                      columns * column_cost / 4, [&](Tile tile, int) {
+                        JAX_MKL_DISPATCH(DirectLoops, Pool)(problem_, buffers, bounds_, tile);
+                      });
+    }
     const int64_t columns = ForwardColumns(problem_);
     const int64_t bytes = ForwardScratchBytes(problem_, columns);
     const int64_t rows_read = std::min(problem_.depth.window, problem_.depth.input) *
@@ -61,7 +82,7 @@ class Forward {
     const Scratch scratch(bytes, call_.threads.count());
     ForTiles(call_.threads, problem_.output_rows(), problem_.width.output, columns,
              bytes / 8 * rows_read, [&](Tile tile, int worker) {
-               JAX_MKL_DISPATCH(ForwardLoops, Pool)(problem_, buffers_, bounds_, tile,
+               JAX_MKL_DISPATCH(ForwardLoops, Pool)(problem_, buffers, bounds_, tile,
                                                     scratch.get(worker));
              });
   }
@@ -100,12 +121,13 @@ class Backward {
                                         {DNNL_ARG_DIFF_DST, buffers_.small},
                                         {DNNL_ARG_WORKSPACE, buffers_.workspace}});
     }
+    const Buffers buffers = WithStreaming(buffers_, dx, problem_.channels);
     const int64_t columns = BackwardColumns(problem_);
     Require(BackwardSpan(problem_.width, columns) < (1 << 26), "too many windows overlap");
     const Scratch scratch(BackwardScratchBytes(problem_, columns), call_.threads.count());
     ForTiles(call_.threads, problem_.input_rows(), problem_.width.input, columns,
              std::max(columns * problem_.channels, kLeastRowCost), [&](Tile tile, int worker) {
-               JAX_MKL_DISPATCH(BackwardLoops, Spread)(problem_, buffers_, tile,
+               JAX_MKL_DISPATCH(BackwardLoops, Spread)(problem_, buffers, tile,
                                                        scratch.get(worker));
              });
   }

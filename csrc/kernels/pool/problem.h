@@ -70,6 +70,11 @@ struct Problem {
   int64_t window_size() const { return depth.window * height.window * width.window; }
   DType workspace_dtype() const { return window_size() < 256 ? DType::kU8 : DType::kI32; }
 
+  // Whether an input element lies in more than about `windows` windows.
+  bool OverlapsMoreThan(double windows) const {
+    return window_size() > windows * depth.stride * height.stride * width.stride;
+  }
+
   // A row is one line along the width, with its channels.
   int64_t input_rows() const { return images * depth.input * height.input; }
   int64_t output_rows() const { return images * depth.output * height.output; }
@@ -116,7 +121,8 @@ struct Tile {
 struct Buffers {
   void* large;
   void* small;
-  void* workspace;  // Null where there is none.
+  void* workspace;       // Null where there is none.
+  bool streams = false;  // Whether to write the result past the cache.
 };
 
 // Checks the geometry attributes against both arrays, and the workspace if there is one.

@@ -1,0 +1,161 @@
+// Pooling in one pass, a vector of channels at a time. Where windows overlap little it does no more
+// work than staging rows would, and memory is fetched all the while.
+#include "kernels/pool/results_simd.h"
+
+namespace jax_mkl::pool {
+namespace {
+
+// The real elements of one window, in row-major order.
+struct Taps {
+  int count = 0;
+  int64_t position[kMostDirectTaps];
+  int32_t offset[kMostDirectTaps];
+  int fresh_count = 0;
+  int64_t fresh[kMostDirectTaps];  // The positions that no earlier window has read.
+};
+
+// Calls body(taps, shift, output position, divisor) for each pixel of a tile. `shift` is to be
+// added to the taps' positions, so that they are worked out again only at the edges.
+template <class Body>
+JAX_MKL_INLINE void ForWindows(const Problem& problem, Tile tile, const Body& body) {
+  const Axis &depth = problem.depth, &height = problem.height, width = problem.width;
+  const int64_t channels = problem.channels;
+  const auto is_fresh = [](const Axis& axis, int64_t tap) {
+    return axis.dilation > 1 ? tap == axis.window - 1 : tap >= axis.window - axis.stride;
+  };
+  Taps taps;
+  RowCursor at(tile.rows.begin, depth.output, height.output);
+  for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row, at.Next()) {
+    const Range planes = depth.Taps(at.depth), lines = height.Taps(at.height);
+    Range known{-1, -1};
+    int64_t divisor = 1;
+    for (int64_t column = tile.columns.begin; column < tile.columns.end; ++column) {
+      const int64_t start = width.Start(column);
+      const bool inside = start >= 0 && start + width.extent() <= width.input;
+      if (!inside || known.size() != width.window) {
+        known = width.Taps(column);
+        taps.count = taps.fresh_count = 0;
+        for (int64_t plane = planes.begin; plane < planes.end; ++plane) {
+          const int64_t z = at.image * depth.input + depth.Start(at.depth) + plane * depth.dilation;
+          for (int64_t line = lines.begin; line < lines.end; ++line) {
+            const int64_t y = z * height.input + height.Start(at.height) + line * height.dilation;
+            for (int64_t tap = known.begin; tap < known.end; ++tap) {
+              const int64_t position = (y * width.input + tap * width.dilation) * channels;
+              taps.position[taps.count] = position;
+              taps.offset[taps.count++] =
+                  static_cast<int32_t>((plane * height.window + line) * width.window + tap);
+              if (is_fresh(depth, plane) && is_fresh(height, line) && is_fresh(width, tap)) {
+                taps.fresh[taps.fresh_count++] = position;
+              }
+            }
+          }
+        }
+        if (!problem.selects()) {
+          divisor = problem.Divisor(depth, at.depth) * problem.Divisor(height, at.height) *
+                    problem.Divisor(width, column);
+        }
+      }
+      body(taps, start * channels, (row * width.output + column) * channels, divisor);
+    }
+  }
+}
+
+// Calls body<vectors>(channel, count) over the channels, two vectors at a time where it can.
+template <class Body>
+JAX_MKL_INLINE void ForChannels(int64_t channels, const Body& body) {
+  int64_t channel = 0;
+  for (; channel + 2 * kLanes <= channels; channel += 2 * kLanes) {
+    body.template operator()<2>(channel, kLanes);
+  }
+  ForVectors(channels - channel, [&](int64_t rest, int count) JAX_MKL_INLINE_LAMBDA {
+    body.template operator()<1>(channel + rest, count);
+  });
+}
+
+template <int kVectors, class T>
+JAX_MKL_INLINE void PrefetchFresh(const Taps& taps, const T* input, int64_t at) {
+  for (int tap = 0; tap < taps.fresh_count; ++tap) {
+    for (size_t byte = 0; byte < kVectors * kLanes * sizeof(T); byte += 64) {
+      Prefetch(input + (at + taps.fresh[tap]), kLeastLookahead + byte);
+    }
+  }
+}
+
+template <class T, bool kTracks>
+void ExtremeTile(const Problem& problem, const Buffers& buffers, Bounds bounds, Writer writer,
+                 Tile tile) {
+  const Winners<T, kTracks> output(problem, buffers, bounds, writer);
+  const T* const input = static_cast<const T*>(buffers.large);
+  const int64_t channels = problem.channels;
+  ForWindows(
+      problem, tile,
+      [&](const Taps& taps, int64_t shift, int64_t out, int64_t) JAX_MKL_INLINE_LAMBDA {
+        ForChannels(channels, [&]<int kVectors>(int64_t channel, int count) JAX_MKL_INLINE_LAMBDA {
+          const int64_t at = shift + channel;
+          PrefetchFresh<kVectors>(taps, input, at);
+          F32 best[kVectors];
+          I32 offset[kVectors];
+          for (int v = 0; v < kVectors; ++v) {
+            const bool any = taps.count > 0;
+            best[v] = any ? output.Read(input + (at + taps.position[0]) + v * kLanes, count)
+                          : Splat(-kInfinity);
+            offset[v] = Splat(any ? taps.offset[0] : kNoWinner);
+          }
+          for (int tap = 1; tap < taps.count; ++tap) {
+            for (int v = 0; v < kVectors; ++v) {
+              const F32 value = output.Read(input + (at + taps.position[tap]) + v * kLanes, count);
+              if (kTracks) offset[v] = Beats(value, best[v]) ? Splat(taps.offset[tap]) : offset[v];
+              best[v] = Beats(value, best[v]) ? value : best[v];
+            }
+          }
+          for (int v = 0; v < kVectors; ++v)
+            output.Put(out + channel + v * kLanes, best[v], offset[v], count);
+        });
+      });
+}
+
+template <class T>
+void MeanTile(const Problem& problem, const Buffers& buffers, Bounds bounds, Writer writer,
+              Tile tile) {
+  const T* const input = static_cast<const T*>(buffers.large);
+  T* const output = static_cast<T*>(buffers.small);
+  const int64_t channels = problem.channels;
+  ForWindows(
+      problem, tile,
+      [&](const Taps& taps, int64_t shift, int64_t out, int64_t divisor) JAX_MKL_INLINE_LAMBDA {
+        ForChannels(channels, [&]<int kVectors>(int64_t channel, int count) JAX_MKL_INLINE_LAMBDA {
+          const int64_t at = shift + channel;
+          PrefetchFresh<kVectors>(taps, input, at);
+          F32 sums[kVectors] = {};
+          for (int tap = 0; tap < taps.count; ++tap) {
+            for (int v = 0; v < kVectors; ++v) {
+              sums[v] += Load(input + (at + taps.position[tap]) + v * kLanes, count);
+            }
+          }
+          for (int v = 0; v < kVectors; ++v) {
+            const F32 mean = sums[v] / static_cast<float>(divisor);
+            writer.Put(output + out + channel + v * kLanes,
+                       Clamp(mean, Splat(bounds.low), Splat(bounds.high)), count);
+          }
+        });
+      });
+}
+
+}  // namespace
+
+template <Isa kFor>
+void DirectLoops<kFor>::Pool(const Problem& problem, const Buffers& buffers, Bounds bounds,
+                             Tile tile) {
+  const Writer writer{buffers.streams, kLeastLookahead};
+  WithFloatType(problem.dtype, [&]<class T>(T) {
+    const auto pool = !problem.selects()  ? MeanTile<T>
+                      : buffers.workspace ? ExtremeTile<T, true>
+                                          : ExtremeTile<T, false>;
+    pool(problem, buffers, bounds, writer, tile);
+  });
+  writer.Finish();
+}
+
+template struct DirectLoops<simd::kIsa>;
+
+}  // namespace jax_mkl::pool

@@ -93,10 +93,17 @@ def parse_activation(
             f"{op}: activation must be None, a (low, high) pair of numbers or one of "
             f"{', '.join(map(repr, names))}, got {activation!r}"
         )
-    low, high = map(float, activation)
+    low, high = map(_as_float, activation)
     if not low <= high or low == math.inf or high == -math.inf:
         raise ValueError(f"{op}: activation must have low <= high, got {activation!r}")
     return _representable(op, activation, low, high, dtype)
+
+
+def _as_float(bound: Any) -> float:
+    try:
+        return float(bound)
+    except OverflowError:
+        return math.inf if bound > 0 else -math.inf
 
 
 def _is_real(bound: Any) -> bool:

@@ -61,8 +61,10 @@ def is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
-def integer(op: str, name: str, value: Any, minimum: int, *, within: Any = None) -> int:
-    """One integer from ``minimum`` to ``LARGEST``. ``within`` is the argument that holds it."""
+def integer(
+    op: str, name: str, value: Any, minimum: int, maximum: int = LARGEST, *, within: Any = None
+) -> int:
+    """One integer from ``minimum`` to ``maximum``. ``within`` is the argument that holds it."""
     shown = value if within is None else within
     try:
         if isinstance(value, bool | np.bool_):
@@ -71,8 +73,8 @@ def integer(op: str, name: str, value: Any, minimum: int, *, within: Any = None)
     except TypeError:
         traced = " (it cannot be traced: make it static)" * isinstance(value, jax.core.Tracer)
         raise TypeError(f"{op}: {name} must be made of integers{traced}, got {shown!r}") from None
-    if not minimum <= number <= LARGEST:
-        raise ValueError(f"{op}: {name} must be from {minimum} to {LARGEST}, got {shown!r}")
+    if not minimum <= number <= maximum:
+        raise ValueError(f"{op}: {name} must be from {minimum} to {maximum}, got {shown!r}")
     return number
 
 
@@ -92,7 +94,9 @@ def parse_shape(op: str, name: str, value: Any) -> tuple[int, ...]:
     if not is_sequence(value):
         raise TypeError(f"{op}: {name} must be a sequence of integers, got {value!r}")
     return tuple(
-        size if jax.export.is_symbolic_dim(size) else integer(op, name, size, 0, within=value)
+        size
+        if jax.export.is_symbolic_dim(size)
+        else integer(op, name, size, 0, 2**63 - 1, within=value)
         for size in value
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jaxlib.version
 from jax._src import core as private_core
 from jax._src.custom_partitioning_sharding_rule import (
     sdy_sharding_rule_to_mlir,
@@ -11,6 +12,9 @@ from jax._src.custom_partitioning_sharding_rule import (
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir, partial_eval
+
+# Before this, XLA's CPU maxima and minima of 4,096 elements or more skip NaN.
+XLA_EXTREMA_KEEP_NAN = jaxlib.version.__version_info__ >= (0, 12, 1)
 
 DceRule = Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]]
 

@@ -19,11 +19,11 @@ inline constexpr int64_t kSlackLanes = 64;
 
 constexpr int64_t StagedLanes(int64_t count) { return RoundUp(count, 16) + kSlackLanes; }
 
-// The widest span of the padded input that `columns` outputs read.
+// The widest span of the padded input that `columns` outputs read, and at least `columns`.
 inline int64_t ForwardSpan(const Axis& width, int64_t columns) {
   // Taps that are padding for all of the outputs are skipped, however many they are.
   const int64_t travel = (columns - 1) * width.stride;
-  return travel + std::min(width.extent(), width.input + travel);
+  return travel + std::min(width.extent(), std::max<int64_t>(width.input + travel, 1));
 }
 
 inline int64_t ForwardScratchBytes(const Problem& problem, int64_t columns) {
@@ -64,6 +64,13 @@ inline constexpr int kMostDirectTaps = 32;
 template <Isa>
 struct DirectLoops {
   // As ForwardLoops::Pool, for floats and at most kMostDirectTaps taps, and with no L2 norm.
+  static void Pool(const Problem& problem, const Buffers& buffers, Bounds bounds, Tile tile);
+};
+
+template <Isa>
+struct RunLoops {
+  // As ForwardLoops::Pool, for floats with one channel and no dilation along the width, and with no
+  // L2 norm.
   static void Pool(const Problem& problem, const Buffers& buffers, Bounds bounds, Tile tile);
 };
 

@@ -1,7 +1,6 @@
 #include "kernels/pool/onednn.h"
 
 #include <array>
-#include <atomic>
 #include <map>
 
 #include "kernels/pool/tiling.h"
@@ -189,8 +188,6 @@ void RunForward(const ForwardPlan& plan, const Problem& problem, const Buffers& 
     return data ? static_cast<std::byte*>(data) + element * SizeOf(dtype) : nullptr;
   };
 
-  // A mask is seldom in one piece alone, so after the first our own loops do the rest.
-  std::atomic<bool> extraordinary = false;
   const int64_t pieces = CeilDiv(problem.images, plan.images_per_piece) * bands;
   threads.For(pieces, [&](int64_t piece, int worker) {
     const ForwardPlan::Band& band = plan.bands[piece % bands];
@@ -201,19 +198,16 @@ void RunForward(const ForwardPlan& plan, const Problem& problem, const Buffers& 
     const Range outputs{(first * slabs.outer.output + band.outputs.begin) * slabs.output,
                         (last * slabs.outer.output + band.outputs.end) * slabs.output};
 
-    if (!extraordinary.load(std::memory_order_relaxed)) {
-      const bool full = last + 1 - first == plan.images_per_piece;
-      (full ? plan.primitives[band.primitive] : plan.last_images)
-          .Run(Threads(), {{DNNL_ARG_SRC, address(buffers.large, problem.dtype, inputs.begin)},
-                           {DNNL_ARG_DST, address(buffers.small, problem.dtype, outputs.begin)},
-                           {DNNL_ARG_WORKSPACE,
-                            address(buffers.workspace, problem.workspace_dtype(), outputs.begin)}});
-      // Checking afterwards reads from cache, and lets oneDNN compute while memory is fetched.
-      if (!guarded || JAX_MKL_DISPATCH(ForwardLoops, AllOrdinary)(problem, buffers, inputs)) {
-        if (!bounds.clamps()) return;
-        return JAX_MKL_DISPATCH(ForwardLoops, Clamp)(problem, buffers, bounds, outputs);
-      }
-      extraordinary.store(true, std::memory_order_relaxed);
+    const bool full = last + 1 - first == plan.images_per_piece;
+    (full ? plan.primitives[band.primitive] : plan.last_images)
+        .Run(Threads(), {{DNNL_ARG_SRC, address(buffers.large, problem.dtype, inputs.begin)},
+                         {DNNL_ARG_DST, address(buffers.small, problem.dtype, outputs.begin)},
+                         {DNNL_ARG_WORKSPACE,
+                          address(buffers.workspace, problem.workspace_dtype(), outputs.begin)}});
+    // Checking afterwards reads from cache, and lets oneDNN compute while memory is fetched.
+    if (!guarded || JAX_MKL_DISPATCH(ForwardLoops, AllOrdinary)(problem, buffers, inputs)) {
+      if (!bounds.clamps()) return;
+      return JAX_MKL_DISPATCH(ForwardLoops, Clamp)(problem, buffers, bounds, outputs);
     }
     const auto [rows, all] = TileOf(problem, outputs);
     for (int64_t begin = all.begin; begin < all.end; begin += columns) {

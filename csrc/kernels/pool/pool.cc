@@ -40,10 +40,21 @@ Buffers WithStreaming(Buffers buffers, const Array& result, int64_t channels) {
   return buffers;
 }
 
-bool SuitsDirectLoops(const Problem& problem) {
-  return IsFloat(problem.dtype) && problem.reduction != Reduction::kRootMeanSquare &&
-         problem.channels >= LanesOf(CurrentIsa()) && problem.window_size() <= kMostDirectTaps &&
-         !problem.OverlapsMoreThan(problem.selects() ? 2.5 : 9);
+using SinglePass = void (*)(const Problem&, const Buffers&, Bounds, Tile);
+
+// Null where staging rows is the best way.
+SinglePass SinglePassFor(const Problem& problem) {
+  if (!IsFloat(problem.dtype) || problem.reduction == Reduction::kRootMeanSquare) return nullptr;
+  if (problem.channels >= LanesOf(CurrentIsa()) && problem.window_size() <= kMostDirectTaps &&
+      !problem.OverlapsMoreThan(problem.selects() ? 2.5 : 9)) {
+    return JAX_MKL_DISPATCH(DirectLoops, Pool);
+  }
+  const Axis& width = problem.width;
+  if (problem.channels == 1 && width.dilation == 1 &&
+      (problem.JoinsRows() || (width.stride >= 12 && width.window >= 12))) {
+    return JAX_MKL_DISPATCH(RunLoops, Pool);
+  }
+  return nullptr;
 }
 
 class Forward {
@@ -67,13 +78,12 @@ class Forward {
     if (call_.Result(0).size() == 0) return;
     if (plan_) return RunForward(*plan_, problem_, buffers_, bounds_, call_.threads);
     const Buffers buffers = WithStreaming(buffers_, call_.Result(0), problem_.channels);
-    if (SuitsDirectLoops(problem_)) {
+    if (const SinglePass pool = SinglePassFor(problem_)) {
       const int64_t column_cost = problem_.channels * problem_.window_size();
       const int64_t columns = EvenPart(problem_.width.output, 4 * kTileLanes / column_cost);
       return ForTiles(call_.threads, problem_.output_rows(), problem_.width.output, columns,
-                      columns * column_cost / 4, [&](Tile tile, int) {
-                        JAX_MKL_DISPATCH(DirectLoops, Pool)(problem_, buffers, bounds_, tile);
-                      });
+                      columns * column_cost / 4,
+                      [&](Tile tile, int) { pool(problem_, buffers, bounds_, tile); });
     }
     const int64_t columns = ForwardColumns(problem_);
     const int64_t bytes = ForwardScratchBytes(problem_, columns);

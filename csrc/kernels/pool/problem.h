@@ -75,6 +75,12 @@ struct Problem {
     return window_size() > windows * depth.stride * height.stride * width.stride;
   }
 
+  // Whether each window holds whole rows that follow one another in memory.
+  bool JoinsRows() const {
+    return width.output == 1 && width.low == 0 && width.window == width.input &&
+           width.dilation == 1 && height.dilation == 1;
+  }
+
   // A row is one line along the width, with its channels.
   int64_t input_rows() const { return images * depth.input * height.input; }
   int64_t output_rows() const { return images * depth.output * height.output; }

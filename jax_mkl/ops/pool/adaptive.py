@@ -18,7 +18,7 @@ from jax_mkl.core.arguments import (
     real_array,
 )
 from jax_mkl.core.window import Window
-from jax_mkl.ops.pool.formulas import LARGEST_BYTE_SUM, rounded_quotient
+from jax_mkl.ops.pool.formulas import LARGEST_BYTE_SUM, along, rounded_quotient
 from jax_mkl.ops.pool.geometry import Geometry, Reduction
 from jax_mkl.ops.pool.routes import BYTES
 from jax_mkl.ops.pool.sliding import pool
@@ -89,18 +89,18 @@ def _pool_bins(
         starts, ends = edges[:-1] // count, -(-edges[1:] // count)
         size, stride = int(max(ends - starts)), int(starts[1]) if count > 1 else 1
         if stride == 0 or np.any(ends - starts != size) or np.any(np.diff(starts) != stride):
-            if averages and dtype not in BYTES:
+            if jnp.issubdtype(dtype, jnp.floating):  # Copies' gradients are summed too.
                 x = x.astype(accumulator(dtype))
             x, stride, ragged = _bins_side_by_side(x, axis, starts, ends, averages), size, True
         shape.append(size)
         strides.append(stride)
-        divisors = divisors * (ends - starts).reshape(-1, *[1] * (x.ndim - axis - 1))
+        divisors = divisors * along(ends - starts, axis, x.ndim)
 
     rank = layout.spatial_rank
     window = Window(tuple(shape), tuple(strides), (1,) * rank, ((0, 0),) * rank)
     at = Geometry(layout, window, layout.spatial_shape(x.shape))
     if not (averages and ragged) or (dtype in BYTES and math.prod(shape) > LARGEST_BYTE_SUM):
-        return pool(op, x, at, reduction)
+        return pool(op, x, at, reduction).astype(dtype)
     if dtype not in BYTES:
         return (pool(op, x, at, Reduction.SUM) / divisors.astype(x.dtype)).astype(dtype)
     # Each half byte's sum is exact in float32.
@@ -121,5 +121,5 @@ def _bins_side_by_side(
     )
     if not zero_fill:
         return bins
-    real = (wanted < ends[:, None]).reshape(-1, *[1] * (x.ndim - axis - 1))
+    real = along(wanted < ends[:, None], axis, x.ndim)
     return jnp.where(real, bins, 0)

@@ -11,6 +11,8 @@ from jax import lax
 
 from jax_mkl.core.activation import Activation
 from jax_mkl.core.arguments import Layout, accumulator
+from jax_mkl.core.compat import XLA_EXTREMA_KEEP_NAN
+from jax_mkl.core.custom_call import Shaped
 from jax_mkl.ops.pool.geometry import Geometry, Reduction
 
 # Up to this many values of 255 sum within 31 bits, with room for rounding.
@@ -31,8 +33,9 @@ def _reduce_window(operands: Any, initial: Any, combine: Callable[..., Any], at:
     )
 
 
-def _along(values: Any, axis: int, ndim: int) -> Any:
-    return values.reshape(-1, *[1] * (ndim - axis - 1))
+def along(values: Any, axis: int, ndim: int) -> Any:
+    """A vector, shaped to broadcast along ``axis``."""
+    return values.reshape([-1 if i == axis else 1 for i in range(ndim)])
 
 
 def _flat(x: jax.Array, layout: Layout) -> tuple[jax.Array, int]:
@@ -52,6 +55,12 @@ def _worst(dtype: Any, reduction: Reduction) -> np.ndarray:
     return np.array(limits[reduction == Reduction.MIN], dtype)
 
 
+def stock_is_exact(x: Shaped) -> bool:
+    """Whether XLA's own window maximum and minimum can be trusted with ``x``."""
+    small = not any(map(jax.export.is_symbolic_dim, x.shape)) and math.prod(x.shape) < 2048
+    return XLA_EXTREMA_KEEP_NAN or small or not jnp.issubdtype(x.dtype, jnp.floating)
+
+
 def extreme(
     x: jax.Array, *, at: Geometry, reduction: Reduction, clamp: Activation, workspace: bool
 ) -> list[jax.Array]:
@@ -59,13 +68,18 @@ def extreme(
     if 0 in x.shape or 0 in shape:
         y, offsets = jnp.full(shape, worst), jnp.full(shape, at.no_winner)
         return [clamp(y), offsets][: 1 + workspace]
+
+    def beats(u: jax.Array, v: jax.Array) -> jax.Array:
+        return (u < v if reduction == Reduction.MIN else u > v) | ((u != u) & (v == v))
+
+    def better(u: jax.Array, v: jax.Array) -> jax.Array:
+        return lax.select(beats(u, v), u, v)
+
     if not workspace:
-        return [clamp(_reduce_window(x, worst, (lax.max, lax.min)[reduction], at))]
+        stock = (lax.max, lax.min)[reduction]
+        return [clamp(_reduce_window(x, worst, stock if stock_is_exact(x) else better, at))]
 
     def combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
-        def beats(u: jax.Array, v: jax.Array) -> jax.Array:
-            return (u < v if reduction == Reduction.MIN else u > v) | ((u != u) & (v == v))
-
         # Ties go by position, since XLA combines in any order. Padding comes last.
         keep = beats(a[0], b[0]) | (~beats(b[0], a[0]) & (a[1] < b[1]))
         return tuple(lax.select(keep, u, v) for u, v in zip(a, b, strict=True))
@@ -89,7 +103,7 @@ def extreme(
 def _starts(at: Geometry, i: int, ndim: int) -> jax.Array:
     """Where each window starts along spatial axis ``i``."""
     starts = lax.iota(np.int32, at.output_shape[i]) * at.window.strides[i] - at.window.padding[i][0]
-    return _along(starts, at.layout.spatial_axes(ndim)[i], ndim)
+    return along(starts, at.layout.spatial_axes(ndim)[i], ndim)
 
 
 def winners(workspace: jax.Array, at: Geometry) -> jax.Array:
@@ -125,11 +139,15 @@ def _scatter(
     if 0 in shape or 0 in indices.shape:
         return zeros.reshape(shape)
     wanted, _ = _flat(indices, layout)
-    where = [lax.broadcasted_iota(np.int32, wanted.shape, i) for i in range(wanted.ndim)]
-    where[axis] = wanted
-    combine = getattr(zeros.at[tuple(where)], how)
-    result = combine(values.reshape(wanted.shape), mode="drop", wrap_negative_indices=False)
-    return result.reshape(shape)
+
+    def line(into: jax.Array, where: jax.Array, what: jax.Array) -> jax.Array:
+        return getattr(into.at[where], how)(what, mode="drop", wrap_negative_indices=False)
+
+    # Mapped axes, unlike indexed ones, stay split across devices.
+    every_line = jax.vmap(line, -1, -1) if layout.channels_last else line
+    for _ in range(axis):
+        every_line = jax.vmap(every_line)
+    return every_line(zeros, wanted, values.reshape(wanted.shape)).reshape(shape)
 
 
 def gather(x: jax.Array, workspace: jax.Array, *, at: Geometry) -> list[jax.Array]:
@@ -137,9 +155,32 @@ def gather(x: jax.Array, workspace: jax.Array, *, at: Geometry) -> list[jax.Arra
 
 
 def scatter(dy: jax.Array, workspace: jax.Array, *, at: Geometry) -> list[jax.Array]:
+    if at.tiles_input:
+        return [_scatter_to_tiles(dy, workspace, at)]
     wide = dy.astype(accumulator(dy.dtype))
     dx = _scatter(wide, winners(workspace, at), at.unpooled(dy.shape), at.layout, "add")
     return [dx.astype(dy.dtype)]
+
+
+def _tap_axes(ndim: int, at: Geometry) -> list[int]:
+    return [axis + i + 1 for i, axis in enumerate(at.layout.spatial_axes(ndim))]
+
+
+def _over_tiles(y: jax.Array, at: Geometry) -> jax.Array:
+    """``y`` repeated over its windows, along a new axis after each spatial one."""
+    shape, taps = list(y.shape), _tap_axes(y.ndim, at)
+    for axis, size in zip(taps, at.window.shape, strict=True):
+        shape.insert(axis, size)
+    return jnp.broadcast_to(jnp.expand_dims(y, taps), shape)
+
+
+def _scatter_to_tiles(dy: jax.Array, workspace: jax.Array, at: Geometry) -> jax.Array:
+    """With each input in exactly one window, a scatter is an elementwise choice, which fuses."""
+    wanted = _over_tiles(workspace.astype(np.int32), at)
+    offsets = jnp.zeros_like(wanted)
+    for axis in _tap_axes(dy.ndim, at):
+        offsets = offsets * wanted.shape[axis] + lax.broadcasted_iota(np.int32, wanted.shape, axis)
+    return jnp.where(offsets == wanted, _over_tiles(dy, at), 0).reshape(at.unpooled(dy.shape))
 
 
 def _last_writers(indices: jax.Array, shape: Sequence[int], layout: Layout) -> Sequence[jax.Array]:
@@ -179,7 +220,7 @@ def _divisors(at: Geometry, reduction: Reduction, ndim: int, dtype: Any) -> Any:
         )
         counts = np.maximum(stop - first, 0).astype(dtype)
         divisors = divisors * (
-            counts[0] if np.all(counts == counts[0]) else _along(jnp.asarray(counts), axis, ndim)
+            counts[0] if np.all(counts == counts[0]) else along(jnp.asarray(counts), axis, ndim)
         )
     return divisors
 
@@ -214,6 +255,8 @@ def mean_transposed(dy: jax.Array, *, at: Geometry, reduction: Reduction) -> lis
         return [jnp.zeros(shape, dy.dtype)]
     wide = dy.astype(accumulator(dy.dtype))
     shares = wide / _divisors(at, reduction, dy.ndim, wide.dtype)
+    if at.tiles_input:
+        return [_over_tiles(shares, at).reshape(shape).astype(dy.dtype)]
     # Spread the shares a stride apart; each input then sums those that its position reaches.
     window, expand = at.exact_window, at.layout.with_spatial
     gaps = [

@@ -64,6 +64,18 @@ class Geometry:
         return replace(window, padding=tuple(padding))
 
     @property
+    def tiles_input(self) -> bool:
+        """Whether each input element is in exactly one window, and no window holds padding."""
+        covered = tuple(np.multiply(self.output_shape, self.window.shape))
+        axes = zip(self.output_shape, self.window.strides, self.window.shape, strict=True)
+        return (
+            covered == self.input_shape
+            and self.window.extent == self.window.shape
+            and not np.any(self.window.padding)
+            and all(count == 1 or stride == size for count, stride, size in axes)
+        )
+
+    @property
     def workspace_dtype(self) -> np.dtype:
         return np.dtype(np.uint8 if self.window.size < 256 else np.int32)
 

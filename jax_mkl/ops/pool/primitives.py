@@ -22,7 +22,14 @@ from jax_mkl.core.primitive import Op, zero_tangent
 from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route
 from jax_mkl.ops.pool import formulas
 from jax_mkl.ops.pool.geometry import Geometry, Reduction
-from jax_mkl.ops.pool.routes import BYTES, forward_objection, independent_axes, pooling_route
+from jax_mkl.ops.pool.routes import (
+    BYTES,
+    independent_axes,
+    plain_objection,
+    pooling_route,
+    spread_objection,
+    workspace_objection,
+)
 
 Rule = tuple[Sequence[Any], Sequence[Any]]
 
@@ -52,7 +59,7 @@ def _forward_route(
         at.layout,
         {**at.attributes(), "reduction": reduction, "clamp": clamp.attributes()["clamp"]},
         dtypes=KERNEL_FLOATS + BYTES,
-        objection=None if workspace else forward_objection(x, at),
+        objection=workspace_objection(x, at) if workspace else plain_objection(x, at, reduction),
     )
 
 
@@ -94,7 +101,12 @@ max_pool_backward_op: Op = Op(
     results=_unpooled,
     formula=formulas.scatter,
     route=lambda *operands, at: pooling_route(
-        "max_pool_backward", operands, _unpooled(*operands, at=at), at.layout, at.attributes()
+        "max_pool_backward",
+        operands,
+        _unpooled(*operands, at=at),
+        at.layout,
+        at.attributes(),
+        objection=workspace_objection(operands[0], at),
     ),
     batch_axes=_batch_axes,
     transpose=lambda dx, _, workspace, **params: [
@@ -158,6 +170,7 @@ avg_pool_backward_op: Op = Op(
         _unpooled(dy, at=at),
         at.layout,
         {**at.attributes(), "reduction": reduction},
+        objection=spread_objection(dy, at),
     ),
     batch_axes=_batch_axes,
     transpose=lambda dx, _, **params: avg_pool_op(*dx, clamp=Activation(), **params),

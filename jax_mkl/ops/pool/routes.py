@@ -1,19 +1,25 @@
 """Which pooling problems have a custom call, and which of those are better left to XLA."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jax_mkl.core.arguments import Layout
-from jax_mkl.core.custom_call import CustomCall, Shaped
+from jax_mkl.core.custom_call import CustomCall, Shaped, nominal_shape
 from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route, element_count
-from jax_mkl.ops.pool.geometry import Geometry
+from jax_mkl.ops.pool.formulas import stock_is_exact
+from jax_mkl.ops.pool.geometry import Geometry, Reduction
 
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 
 # Below this many elements XLA wins by fusing the op, or by compiling a loop around it whole.
 _TINY = 256
+# With fewer reads than this XLA runs a whole program on the calling thread, but not if it holds a
+# custom call.
+_FEW_TAPS = 1400
+_SHORT_ROWS = "its rows are too short for vector instructions"
 
 
 def independent_axes(x: Shaped, layout: Layout) -> int:
@@ -41,6 +47,31 @@ def pooling_route(
     return Route(call, call.kernel(*operands), objection)
 
 
-def forward_objection(x: Shaped, at: Geometry) -> str | None:
-    """Why XLA is as fast at pooling with no workspace, if it is."""
-    return None
+def _row_size(x: Shaped, at: Geometry) -> int:
+    """The elements in one line of the input along its last spatial axis."""
+    return at.input_shape[-1] * (nominal_shape(x)[-1] if at.layout.channels_last else 1)
+
+
+def workspace_objection(x: Shaped, at: Geometry) -> str | None:
+    """Why XLA is as fast at writing or using a workspace, if it is."""
+    return _SHORT_ROWS if at.tiles_input and _row_size(x, at) < 4 else None
+
+
+def plain_objection(x: Shaped, at: Geometry, reduction: Reduction) -> str | None:
+    """Why XLA is as fast with no workspace, if it is."""
+    if math.prod(at.pooled(nominal_shape(x))) * at.window.size < _FEW_TAPS:
+        return "the problem is tiny"
+    if x.dtype != np.float32 or (reduction <= Reduction.MIN and not stock_is_exact(x)):
+        return None
+    if at.output_shape[-1] == 1 and not np.any(at.window.padding) and max(at.window.dilation) == 1:
+        return "it is a plain reduction, which XLA fuses"
+    return _SHORT_ROWS if _row_size(x, at) < 6 and at.window.size <= 9 else None
+
+
+def spread_objection(dy: Shaped, at: Geometry) -> str | None:
+    """Why XLA is as fast at an average's gradient, if it is."""
+    if at.tiles_input and at.output_shape[-1] == 1:
+        return "it is a plain broadcast, which XLA fuses"
+    if math.prod(at.unpooled(nominal_shape(dy))) * at.window.size < 4 * _FEW_TAPS:
+        return "the problem is tiny"
+    return _SHORT_ROWS if _row_size(dy, at) < 6 and at.window.size <= 9 else None

@@ -65,6 +65,9 @@ def plain_objection(x: Shaped, at: Geometry, reduction: Reduction) -> str | None
         return None
     if at.output_shape[-1] == 1 and not np.any(at.window.padding) and max(at.window.dilation) == 1:
         return "it is a plain reduction, which XLA fuses"
+    channels, long_side = _row_size(x, at) // max(at.input_shape[-1], 1), at.window.shape[-1]
+    if 1 < channels < 4 and at.window.strides[-1] >= 8 and 8 <= long_side > at.window.size / 4:
+        return "two or three channels in long, flat windows leave most vector lanes idle"
     return _SHORT_ROWS if _row_size(x, at) < 6 and at.window.size <= 9 else None
 
 

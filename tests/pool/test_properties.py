@@ -171,3 +171,22 @@ def test_results_larger_than_the_caches(op, window_shape, onednn):
     results = run(lambda arguments: jax.lax.map(turn, arguments), twice)
     problem.verify({name: first[1] for name, (first, _) in results.items()})
     assert not any(differs.any() for _, differs in results.values())
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("spatial", "window_shape", "padding", "dtype"),
+    [
+        ((300,), (70,), 80, "float32"),
+        ((7, 7), (7, 7), 0, "bfloat16"),
+        ((20, 9), (8, 9), (3, 0), "float32"),
+        ((3, 5, 75), (2, 3, 37), 2, "float16"),
+    ],
+    ids=str,
+)
+def test_long_windows_side_by_side_in_one_channel(spatial, window_shape, padding, dtype, onednn):
+    geometry = {"window_shape": window_shape, "strides": window_shape, "padding": padding}
+    geometry |= {"ceil_mode": True, "data_format": "channels_first"}
+    x = sample((2, 3, *spatial), dtype)
+    x[0, 1], x[1, 1].flat[::23], x[1, 2] = -np.inf, np.nan, np.round(x[1, 2] / 4)
+    check(*(Problem(op, x, geometry) for op in ("max_pool", "min_pool", "avg_pool")))

@@ -89,7 +89,7 @@ def per_axis(op: str, name: str, value: Any, count: int, minimum: int = 1) -> tu
     return tuple(integer(op, name, entry, minimum, within=value) for entry in entries)
 
 
-def parse_shape(op: str, name: str, value: Any) -> tuple[int, ...]:
+def parse_shape(op: str, name: str, value: Any) -> tuple[Any, ...]:
     """An array's whole shape, in which sizes may be symbolic."""
     if not is_sequence(value):
         raise TypeError(f"{op}: {name} must be a sequence of integers, got {value!r}")

@@ -129,7 +129,7 @@ def _avg_pool_jvp(
     (y,) = avg_pool_op(x, at=at, reduction=reduction, clamp=clamp, backend=backend)
     if isinstance(dx, ad.Zero):
         return [y], [zero_tangent(y)]
-    linear = {"at": at, "clamp": Activation(), "backend": backend}
+    linear: dict[str, Any] = {"at": at, "clamp": Activation(), "backend": backend}
     if reduction == Reduction.ROOT_MEAN_SQUARE:
         wide = accumulator(x.dtype)
         products = x.astype(wide) * dx.astype(wide)

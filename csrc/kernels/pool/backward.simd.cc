@@ -15,6 +15,7 @@ using namespace simd;
 struct Source {
   int64_t position;  // Of the first output that the tile needs.
   int32_t offset;    // In its windows, of the input row's first tap.
+  float share;       // Of a mean: 1 over the depth's and the height's part of the divisor.
 };
 
 // Which outputs of a row each input column of a tile collects from, worked out once per tile.
@@ -85,10 +86,10 @@ class Collector {
     }
   }
 
-  // Writes a row of a max-pool's gradient straight from `dy` and a byte workspace, with no staging.
-  template <class T>
-  void CollectBytes(const T* dy, const uint8_t* workspace, std::span<const Source> sources, T* dx,
-                    const Writer writer, int64_t ahead) const {
+  // Writes a row straight from `dy`, with no staging. With kSelects the workspace holds bytes.
+  template <bool kSelects, class T>
+  void CollectDirectly(const T* dy, const uint8_t* workspace, std::span<const Source> sources,
+                       T* dx, const Writer writer, int64_t ahead) const {
     const Collector self = *this;
     for (int64_t column = 0; column < self.columns_; ++column, dx += self.channels_) {
       const int64_t start = self.first_output_[column] * self.channels_;
@@ -99,30 +100,25 @@ class Collector {
           int64_t at = source.position + start + channel;
           int32_t offset = source.offset + first_tap;
           for (int32_t i = 0; i < outputs; ++i, at += self.output_step_, offset -= self.tap_step_) {
+            const float share =
+                kSelects ? 1 : source.share * self.shares[start + i * self.output_step_];
             for (int v = 0; v < kVectors; ++v) {
-              sums[v] = AddWhereByteIs(workspace + at + v * kLanes, static_cast<uint8_t>(offset),
-                                       sums[v], Load(dy + at + v * kLanes, count), count);
+              const F32 term = Load(dy + at + v * kLanes, count);
+              sums[v] = kSelects
+                            ? AddWhereByteIs(workspace + at + v * kLanes,
+                                             static_cast<uint8_t>(offset), sums[v], term, count)
+                            : sums[v] + term * share;
             }
           }
         }
         const int64_t newest = sources.back().position + start + channel;
-        Prefetch(workspace + newest, ahead);
+        if (kSelects) Prefetch(workspace + newest, ahead);
         for (int v = 0; v < kVectors; ++v) {
           Prefetch(dy + newest + v * kLanes, ahead * sizeof(T));
           writer.Put(dx + channel + v * kLanes, sums[v], count);
         }
       };
-      int64_t channel = 0;
-      for (; channel + 4 * kLanes <= self.channels_; channel += 4 * kLanes) {
-        block.template operator()<4>(channel, kLanes);
-      }
-      if (channel + 2 * kLanes <= self.channels_) {
-        block.template operator()<2>(channel, kLanes);
-        channel += 2 * kLanes;
-      }
-      ForVectors(self.channels_ - channel, [&](int64_t rest, int count) JAX_MKL_INLINE_LAMBDA {
-        block.template operator()<1>(channel + rest, count);
-      });
+      ForChannels(self.channels_, block);
     }
   }
 
@@ -205,21 +201,22 @@ class Spreader {
   }
 
   void Run() const {
-    const bool direct = problem_.workspace_dtype() == DType::kU8 && !collector_.by_lane();
+    const bool direct = problem_.workspace_dtype() == DType::kU8 && !collector_.by_lane() &&
+                        (problem_.selects() || !problem_.OverlapsMoreThan(9));
     RowCursor at(tile_.rows.begin, problem_.depth.input, problem_.height.input);
     for (int64_t row = tile_.rows.begin; row < tile_.rows.end; ++row, at.Next()) {
       T* const dx = static_cast<T*>(buffers_.large) + row * problem_.input_row_size() +
                     tile_.columns.begin * problem_.channels;
-      const bool covered = !problem_.selects() ? MeanRow(at, dx)
-                           : direct            ? DirectMaxRow(at, dx)
-                                               : StagedMaxRow(at, dx);
+      const bool covered = direct               ? DirectRow(at, dx)
+                           : problem_.selects() ? StagedMaxRow(at, dx)
+                                                : StagedMeanRow(at, dx);
       if (!covered) std::memset(static_cast<void*>(dx), 0, size_ * sizeof(T));
     }
     writer_.Finish();
   }
 
  private:
-  // Calls body(source, output depth, output height, is the first), and says if there was any.
+  // Calls body(source, is the first), and says if there was any.
   template <class Body>
   JAX_MKL_INLINE bool ForSources(const RowCursor& at, const Body& body) const {
     const Axis &depth = problem_.depth, &height = problem_.height;
@@ -229,23 +226,24 @@ class Spreader {
         const int64_t row = (at.image * depth.output + z) * height.output + y;
         const Source source{
             row * problem_.output_row_size() + collector_.outputs().begin * problem_.channels,
-            static_cast<int32_t>((plane * height.window + line) * problem_.width.window)};
-        body(source, z, y, std::exchange(first, false));
+            static_cast<int32_t>((plane * height.window + line) * problem_.width.window),
+            problem_.selects()
+                ? 1
+                : 1 / static_cast<float>(problem_.Divisor(depth, z) * problem_.Divisor(height, y))};
+        body(source, std::exchange(first, false));
       });
     });
     return !first;
   }
 
-  bool MeanRow(const RowCursor& at, T* dx) const {
+  bool StagedMeanRow(const RowCursor& at, T* dx) const {
     float *const gradients = collector_.gradients, *const shares = collector_.shares;
-    const bool covered = ForSources(at, [&](Source source, int64_t z, int64_t y, bool first) {
-      const float share = 1.0f / static_cast<float>(problem_.Divisor(problem_.depth, z) *
-                                                    problem_.Divisor(problem_.height, y));
+    const bool covered = ForSources(at, [&](Source source, bool first) {
       const T* const dy = dy_ + source.position;
       const int64_t ahead = ahead_ * sizeof(T);
       ForVectors(staged_size_, [=](int64_t i, int count) JAX_MKL_INLINE_LAMBDA {
         Prefetch(dy + i, ahead);
-        const F32 part = Load(dy + i, count) * (Load(shares + i) * share);
+        const F32 part = Load(dy + i, count) * (Load(shares + i) * source.share);
         Store(gradients + i, first ? part : part + Load(gradients + i));
       });
     });
@@ -255,12 +253,14 @@ class Spreader {
     return true;
   }
 
-  bool DirectMaxRow(const RowCursor& at, T* dx) const {
+  bool DirectRow(const RowCursor& at, T* dx) const {
     Source sources[255];  // A byte workspace's window has no more rows.
     size_t count = 0;
-    if (!ForSources(at, [&](Source source, auto...) { sources[count++] = source; })) return false;
-    collector_.CollectBytes(dy_, static_cast<const uint8_t*>(buffers_.workspace), {sources, count},
-                            dx, writer_, ahead_);
+    if (!ForSources(at, [&](Source source, bool) { sources[count++] = source; })) return false;
+    const auto collect = problem_.selects() ? &Collector::CollectDirectly<true, T>
+                                            : &Collector::CollectDirectly<false, T>;
+    (collector_.*collect)(dy_, static_cast<const uint8_t*>(buffers_.workspace), {sources, count},
+                          dx, writer_, ahead_);
     return true;
   }
 
@@ -268,7 +268,7 @@ class Spreader {
     const Workspace workspace(problem_, buffers_);
     float *const gradients = collector_.gradients, *const sums = collector_.sums;
     int32_t* const taps = collector_.taps;
-    const bool covered = ForSources(at, [&](Source source, int64_t, int64_t, bool first) {
+    const bool covered = ForSources(at, [&](Source source, bool first) {
       const T* const dy = dy_ + source.position;
       ForVectors(staged_size_, [=](int64_t i, int count) JAX_MKL_INLINE_LAMBDA {
         Store(gradients + i, Load(dy + i, count));

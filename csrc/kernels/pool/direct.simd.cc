@@ -14,7 +14,7 @@ struct Taps {
   int64_t fresh[kMostDirectTaps];  // The positions that no earlier window has read.
 };
 
-// Calls body(taps, shift, output position, divisor) for each pixel of a tile. `shift` is to be
+// Calls body(taps, shift, output position, 1 / divisor) for each pixel of a tile. `shift` is to be
 // added to the taps' positions, so that they are worked out again only at the edges.
 template <class Body>
 JAX_MKL_INLINE void ForWindows(const Problem& problem, Tile tile, const Body& body) {
@@ -28,7 +28,7 @@ JAX_MKL_INLINE void ForWindows(const Problem& problem, Tile tile, const Body& bo
   for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row, at.Next()) {
     const Range planes = depth.Taps(at.depth), lines = height.Taps(at.height);
     Range known{-1, -1};
-    int64_t divisor = 1;
+    float share = 1;
     for (int64_t column = tile.columns.begin; column < tile.columns.end; ++column) {
       const int64_t start = width.Start(column);
       const bool inside = start >= 0 && start + width.extent() <= width.input;
@@ -51,25 +51,14 @@ JAX_MKL_INLINE void ForWindows(const Problem& problem, Tile tile, const Body& bo
           }
         }
         if (!problem.selects()) {
-          divisor = problem.Divisor(depth, at.depth) * problem.Divisor(height, at.height) *
-                    problem.Divisor(width, column);
+          share = 1.0f / static_cast<float>(problem.Divisor(depth, at.depth) *
+                                            problem.Divisor(height, at.height) *
+                                            problem.Divisor(width, column));
         }
       }
-      body(taps, start * channels, (row * width.output + column) * channels, divisor);
+      body(taps, start * channels, (row * width.output + column) * channels, share);
     }
   }
-}
-
-// Calls body<vectors>(channel, count) over the channels, two vectors at a time where it can.
-template <class Body>
-JAX_MKL_INLINE void ForChannels(int64_t channels, const Body& body) {
-  int64_t channel = 0;
-  for (; channel + 2 * kLanes <= channels; channel += 2 * kLanes) {
-    body.template operator()<2>(channel, kLanes);
-  }
-  ForVectors(channels - channel, [&](int64_t rest, int count) JAX_MKL_INLINE_LAMBDA {
-    body.template operator()<1>(channel + rest, count);
-  });
 }
 
 template <int kVectors, class T>
@@ -89,7 +78,7 @@ void ExtremeTile(const Problem& problem, const Buffers& buffers, Bounds bounds, 
   const int64_t channels = problem.channels;
   ForWindows(
       problem, tile,
-      [&](const Taps& taps, int64_t shift, int64_t out, int64_t) JAX_MKL_INLINE_LAMBDA {
+      [&](const Taps& taps, int64_t shift, int64_t out, float) JAX_MKL_INLINE_LAMBDA {
         ForChannels(channels, [&]<int kVectors>(int64_t channel, int count) JAX_MKL_INLINE_LAMBDA {
           const int64_t at = shift + channel;
           PrefetchFresh<kVectors>(taps, input, at);
@@ -120,25 +109,25 @@ void MeanTile(const Problem& problem, const Buffers& buffers, Bounds bounds, Wri
   const T* const input = static_cast<const T*>(buffers.large);
   T* const output = static_cast<T*>(buffers.small);
   const int64_t channels = problem.channels;
-  ForWindows(
-      problem, tile,
-      [&](const Taps& taps, int64_t shift, int64_t out, int64_t divisor) JAX_MKL_INLINE_LAMBDA {
-        ForChannels(channels, [&]<int kVectors>(int64_t channel, int count) JAX_MKL_INLINE_LAMBDA {
-          const int64_t at = shift + channel;
-          PrefetchFresh<kVectors>(taps, input, at);
-          F32 sums[kVectors] = {};
-          for (int tap = 0; tap < taps.count; ++tap) {
-            for (int v = 0; v < kVectors; ++v) {
-              sums[v] += Load(input + (at + taps.position[tap]) + v * kLanes, count);
-            }
-          }
-          for (int v = 0; v < kVectors; ++v) {
-            const F32 mean = sums[v] / static_cast<float>(divisor);
-            writer.Put(output + out + channel + v * kLanes,
-                       Clamp(mean, Splat(bounds.low), Splat(bounds.high)), count);
-          }
-        });
-      });
+  ForWindows(problem, tile,
+             [&](const Taps& taps, int64_t shift, int64_t out, float share) JAX_MKL_INLINE_LAMBDA {
+               ForChannels(
+                   channels, [&]<int kVectors>(int64_t channel, int count) JAX_MKL_INLINE_LAMBDA {
+                     const int64_t at = shift + channel;
+                     PrefetchFresh<kVectors>(taps, input, at);
+                     F32 sums[kVectors] = {};
+                     for (int tap = 0; tap < taps.count; ++tap) {
+                       for (int v = 0; v < kVectors; ++v) {
+                         sums[v] += Load(input + (at + taps.position[tap]) + v * kLanes, count);
+                       }
+                     }
+                     for (int v = 0; v < kVectors; ++v) {
+                       const F32 mean = sums[v] * share;
+                       writer.Put(output + out + channel + v * kLanes,
+                                  Clamp(mean, Splat(bounds.low), Splat(bounds.high)), count);
+                     }
+                   });
+             });
 }
 
 }  // namespace

@@ -66,6 +66,23 @@ JAX_MKL_INLINE I32 WithoutClamped(I32 offsets, F32 v, Bounds bounds) {
   return offsets;
 }
 
+// Calls body<vectors>(channel, count) over a pixel's channels, several vectors at a time where it
+// can.
+template <class Body>
+JAX_MKL_INLINE void ForChannels(int64_t channels, const Body& body) {
+  int64_t channel = 0;
+  for (; channel + 4 * kLanes <= channels; channel += 4 * kLanes) {
+    body.template operator()<4>(channel, kLanes);
+  }
+  if (channel + 2 * kLanes <= channels) {
+    body.template operator()<2>(channel, kLanes);
+    channel += 2 * kLanes;
+  }
+  ForVectors(channels - channel, [&](int64_t rest, int count) JAX_MKL_INLINE_LAMBDA {
+    body.template operator()<1>(channel + rest, count);
+  });
+}
+
 // NaN beats every number, and nothing beats NaN.
 JAX_MKL_INLINE I32 Beats(F32 a, F32 b) { return ~(a <= b) & (b == b); }
 

@@ -1,0 +1,174 @@
+// Activations and their derivatives on vectors, as jax.nn defines them, NaN and infinities too.
+//
+//   WithActivation(activation, [&](auto function) {
+//     ... Store(y, function(v)) ... Store(dx, function.Backward(v, dy)) ...
+//   });
+//
+// builds the body twice: with an inlined clamp, which also serves for no activation, and with a
+// call to code that all named functions share.
+#pragma once
+
+#include "runtime/activation.h"
+#include "runtime/simd.h"
+
+namespace jax_mkl::simd {
+namespace {
+
+// Below this exp(x) is denormal, and above the other it is infinite.
+constexpr float kExpLowest = -87.3365f;
+constexpr float kExpHighest = 89.0f;
+
+// exp(x) = 2^exponent * (1 + fraction), for x between those limits.
+struct ExpParts {
+  F32 exponent, fraction;
+};
+
+JAX_MKL_INLINE ExpParts SplitExp(F32 x) {
+  constexpr float kRounder = 0x1.8p23f;  // Floats of this size are spaced 1 apart.
+  const F32 exponent = (x * 1.44269504f + kRounder) - kRounder;
+  // log(2) in two pieces, the first so short that its product is exact.
+  const F32 r = (x - exponent * 0x1.62e4p-1f) - exponent * 1.42860682e-6f;
+  F32 series = r * (1.0f / 5040) + 1.0f / 720;
+  series = series * r + 1.0f / 120;
+  series = series * r + 1.0f / 24;
+  series = series * r + 1.0f / 6;
+  series = series * r + 0.5f;
+  return {exponent, series * (r * r) + r};
+}
+
+JAX_MKL_INLINE F32 TimesPowerOfTwo(F32 v, F32 exponent) {
+#if JAX_MKL_ISA == 2
+  return _mm512_maskz_scalef_ps(0xffff, v, exponent);
+#else
+  // In two steps, because 2^128 is not a float.
+  const U32 biased = (U32)Truncate(exponent) + 2 * 127;
+  const U32 half = biased >> 1;
+  return v * (F32)(half << 23) * (F32)((biased - half) << 23);
+#endif
+}
+
+// Within 2 units in the last place. Denormal results are 0.
+JAX_MKL_INLINE F32 Exp(F32 x) {
+  const auto [exponent, fraction] = SplitExp(Clamp(x, Splat(kExpLowest), Splat(kExpHighest)));
+  return x < kExpLowest ? F32{} : TimesPowerOfTwo(1.0f + fraction, exponent);
+}
+
+// exp(x) - 1 for x <= 0, accurate near 0 too.
+JAX_MKL_INLINE F32 Expm1OfNegative(F32 x) {
+  const auto [exponent, fraction] = SplitExp(Clamp(x, Splat(-20.0f), F32{}));
+  const F32 power = TimesPowerOfTwo(Splat(1.0f), exponent);
+  return power * fraction + (power - 1.0f);
+}
+
+JAX_MKL_INLINE F32 Sigmoid(F32 x) { return 1.0f / (1.0f + Exp(-x)); }
+
+JAX_MKL_INLINE F32 Tanh(F32 x) {
+  const U32 sign = (U32)x & 0x80000000u;
+  const F32 shrunk = Expm1OfNegative(-2.0f * (F32)((U32)x ^ sign));
+  return (F32)(((U32)(shrunk / (shrunk + 2.0f)) & 0x7fffffffu) | sign);
+}
+
+constexpr float kLeakySlope = 0.01f;
+
+// gelu(x) = x * sigmoid(linear * x + cubic * x^3), which is its tanh form rearranged.
+constexpr float kGeluLinear = 1.59576912f;
+constexpr float kGeluCubic = kGeluLinear * 0.044715f;
+
+JAX_MKL_INLINE F32 GeluGate(F32 x) { return Sigmoid(x * (kGeluCubic * (x * x) + kGeluLinear)); }
+JAX_MKL_INLINE F32 HardSigmoid(F32 x) { return Clamp(x + 3.0f, F32{}, Splat(6.0f)) * (1.0f / 6); }
+
+[[gnu::noinline, gnu::const, maybe_unused]] F32 NamedValue(Activation::Kind kind, F32 x) {
+  using enum Activation::Kind;
+  switch (kind) {
+    case kLeakyRelu:
+      return x >= 0.0f ? x : kLeakySlope * x;
+    case kElu:
+      return x > 0.0f ? x : Expm1OfNegative(x);
+    case kGelu:
+      return x * GeluGate(x);
+    case kSilu:
+      return x * Sigmoid(x);
+    case kHardSwish:
+      return x * HardSigmoid(x);
+    case kTanh:
+      return Tanh(x);
+    default:
+      return Sigmoid(x);
+  }
+}
+
+[[gnu::noinline, gnu::const, maybe_unused]] F32 NamedDerivative(Activation::Kind kind, F32 x) {
+  using enum Activation::Kind;
+  switch (kind) {
+    case kLeakyRelu:
+      return x >= 0.0f ? Splat(1.0f) : Splat(kLeakySlope);
+    case kElu:
+      return x > 0.0f ? Splat(1.0f) : Exp(x);
+    case kGelu: {
+      const F32 gate = GeluGate(x);
+      return gate + x * gate * (1.0f - gate) * (3 * kGeluCubic * (x * x) + kGeluLinear);
+    }
+    case kSilu: {
+      const F32 gate = Sigmoid(x);
+      return gate + x * gate * (1.0f - gate);
+    }
+    case kHardSwish: {
+      const F32 shifted = x + 3.0f;
+      return HardSigmoid(x) + ((shifted > 0.0f) & (shifted < 6.0f) ? x * (1.0f / 6) : F32{});
+    }
+    case kTanh: {
+      const F32 value = Tanh(x);
+      return (1.0f - value) * (1.0f + value);
+    }
+    default: {
+      const F32 value = Sigmoid(x);
+      return value * (1.0f - value);
+    }
+  }
+}
+
+class ClampFunction {
+ public:
+  JAX_MKL_INLINE explicit ClampFunction(const Activation& activation)
+      : low_(Splat(activation.low)),
+        high_(Splat(activation.high)),
+        stop_low_(Splat(activation.low > -Activation::kUnbounded ? activation.low : NAN)),
+        stop_high_(Splat(activation.high < Activation::kUnbounded ? activation.high : NAN)),
+        stops_nan_(Splat(activation ? -1 : 0)) {}
+
+  JAX_MKL_INLINE F32 operator()(F32 x) const { return Clamp(x, low_, high_); }
+
+  // The cotangent of the input. `x` may be the input or the output. It is 0 at a bound and at NaN,
+  // whatever `dy` is; a missing bound stops nothing, not even an infinity.
+  JAX_MKL_INLINE F32 Backward(F32 x, F32 dy) const {
+    dy = x <= stop_low_ ? F32{} : dy;
+    dy = x >= stop_high_ ? F32{} : dy;
+    return x != x ? (F32)((I32)dy & ~stops_nan_) : dy;
+  }
+
+ private:
+  F32 low_, high_, stop_low_, stop_high_;
+  I32 stops_nan_;
+};
+
+class NamedFunction {
+ public:
+  JAX_MKL_INLINE explicit NamedFunction(const Activation& activation) : kind_(activation.kind) {}
+
+  JAX_MKL_INLINE F32 operator()(F32 x) const { return NamedValue(kind_, x); }
+
+  // The cotangent of the input `x`.
+  JAX_MKL_INLINE F32 Backward(F32 x, F32 dy) const { return dy * NamedDerivative(kind_, x); }
+
+ private:
+  Activation::Kind kind_;
+};
+
+template <class Body>
+JAX_MKL_INLINE void WithActivation(const Activation& activation, const Body& body) {
+  if (activation.is_clamp()) return body(ClampFunction(activation));
+  body(NamedFunction(activation));
+}
+
+}  // namespace
+}  // namespace jax_mkl::simd

@@ -1,0 +1,76 @@
+# Each target does its own set-up, in $(VENV). All it needs is Python 3.11+ and a C++20 compiler.
+
+PYTHON ?= python3
+VENV ?= .venv
+# A version to hold JAX to. Give each version a VENV of its own.
+JAX ?=
+# Passed on to pytest, the demo or the benchmarks.
+ARGS ?=
+
+python := $(VENV)/bin/python
+with_venv := PATH="$(abspath $(VENV))/bin:$$PATH"
+pip_install := $(python) -m pip install --quiet --disable-pip-version-check
+jax_pin := $(if $(JAX),jax==$(JAX))
+build_flags := --config-settings=build-dir=build/native
+
+# Directories are listed so that removing a file also rebuilds.
+native_inputs := CMakeLists.txt pyproject.toml jax_mkl/_version.py $(shell find csrc) \
+	$(shell find build_support -type f -not -name '*.pyc')
+
+.PHONY: test demo bench bench-peers notebooks lint install wheel clean
+.NOTPARALLEL:
+.PRECIOUS: $(VENV)/.extra-%
+
+test: $(VENV)/.extra-test install
+	$(python) -m pytest $(ARGS)
+
+demo: $(VENV)/.extra-demo install
+	$(python) examples/demo.py $(ARGS)
+
+bench: $(VENV)/.extra-bench install
+	$(python) -m benchmarks $(ARGS)
+
+# The peers get an environment of their own, so that their requirements cannot hold JAX back.
+bench-peers: $(VENV)/.extra-bench install
+	$(MAKE) --no-print-directory VENV=$(VENV)-peers JAX= $(VENV)-peers/.extra-peers
+	$(python) -m benchmarks --peer-python $(VENV)-peers/bin/python $(ARGS)
+
+notebooks: $(VENV)/.extra-notebooks install
+	$(with_venv) jupyter-execute --inplace notebooks/*.ipynb
+
+lint: $(VENV)/.extra-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(shell find csrc -name '*.cc' -o -name '*.h')
+
+install: $(VENV)/.installed
+
+# Leaves a wheel for systems like this one, and a copy with the manylinux tag that auditwheel grants.
+wheel: $(VENV)/.extra-wheel
+	rm -f dist/*.whl
+	$(python) -m pip wheel --quiet --no-deps $(build_flags) --wheel-dir dist .
+	$(with_venv) auditwheel repair --wheel-dir dist dist/*.whl
+
+clean:
+	rm -rf build dist $(VENV) $(VENV)-peers
+
+$(VENV)/.created:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \
+		sys.exit("jax_mkl needs Python 3.11 or later: name one, as in make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(pip_install) 'pip>=23.1'
+	@touch $@
+
+$(VENV)/.extra-%: pyproject.toml | $(VENV)/.created
+	$(python) build_support/requirements.py $* > $@.txt
+	$(pip_install) --no-compile --requirement $@.txt $(jax_pin)
+	@touch $@
+
+# Editable, so that a change to Python source needs no rebuild. The stamp takes the time at which
+# the build began, so that a file saved during it counts as changed.
+$(VENV)/.installed: $(native_inputs) | $(VENV)/.created
+	@echo "Building the extension, which takes a few minutes the first time."
+	@touch $@.new
+	$(pip_install) $(build_flags) --editable . $(jax_pin)
+	@mv $@.new $@

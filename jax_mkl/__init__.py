@@ -3,6 +3,14 @@
 from jax_mkl._version import __version__
 from jax_mkl.core.backend import backend
 from jax_mkl.core.info import info
+from jax_mkl.ops.conv import (
+    conv,
+    conv_filter_grad,
+    conv_general_dilated,
+    conv_input_grad,
+    conv_transpose,
+    dense,
+)
 from jax_mkl.ops.pool.adaptive import adaptive_avg_pool, adaptive_max_pool
 from jax_mkl.ops.pool.sliding import avg_pool, l2_pool, max_pool, min_pool
 from jax_mkl.ops.pool.winners import (
@@ -18,6 +26,12 @@ __all__ = [
     "adaptive_max_pool",
     "avg_pool",
     "backend",
+    "conv",
+    "conv_filter_grad",
+    "conv_general_dilated",
+    "conv_input_grad",
+    "conv_transpose",
+    "dense",
     "info",
     "l2_pool",
     "max_pool",

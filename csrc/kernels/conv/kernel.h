@@ -1,0 +1,68 @@
+// A planned way to compute one instance of a problem.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <new>
+#include <string>
+
+#include "kernels/conv/problem.h"
+#include "runtime/threads.h"
+
+namespace jax_mkl::conv {
+
+// A piece of a kernel's scratch memory, with one part for each worker or task that needs its own.
+struct Region {
+  int64_t offset = 0, stride = 0;
+
+  template <class T = float>
+  T* in(std::byte* scratch, int64_t part = 0) const {
+    return reinterpret_cast<T*>(scratch + offset + part * stride);
+  }
+};
+
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+
+  virtual std::string name() const = 0;
+  int64_t scratch_bytes() const { return scratch_bytes_; }
+
+  // `threads` are as many as it was planned for.
+  virtual void Run(const Threads& threads, const Buffers& buffers, std::byte* scratch) const = 0;
+
+ protected:
+  Region Reserve(int64_t bytes, int64_t parts = 1) {
+    if (bytes > (int64_t{1} << 46) / parts) throw std::bad_alloc();
+    const Region region{scratch_bytes_, RoundUp(bytes, 128)};
+    scratch_bytes_ += region.stride * parts;
+    return region;
+  }
+
+  Region ReserveFloats(int64_t count, int64_t parts = 1) { return Reserve(count * 4, parts); }
+
+ private:
+  int64_t scratch_bytes_ = 0;
+};
+
+// None of these takes an empty problem. The first two give null where they have no fast kernel.
+std::unique_ptr<Kernel> PlanOneDnn(const Problem& problem, const Threads& threads);
+std::unique_ptr<Kernel> PlanChannelwise(const Problem& problem, const Threads& threads);
+std::unique_ptr<Kernel> PlanMatmul(const Problem& problem, const Threads& threads);
+
+// Part `index` of `count` nearly equal parts of [0, size).
+struct Range {
+  int64_t begin, end;
+
+  static Range Part(int64_t size, int64_t count, int64_t index) {
+    const auto start = [&](int64_t i) { return size / count * i + std::min(i, size % count); };
+    return {start(index), start(index + 1)};
+  }
+  int64_t size() const { return end - begin; }
+};
+
+inline const void* Advance(const void* data, int64_t elements, DType dtype) {
+  return static_cast<const std::byte*>(data) + elements * SizeOf(dtype);
+}
+
+}  // namespace jax_mkl::conv

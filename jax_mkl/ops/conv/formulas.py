@@ -1,0 +1,182 @@
+"""Each direction in plain lax: its meaning, and its fallback."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_mkl.core.activation import Activation
+from jax_mkl.core.arguments import accumulator
+from jax_mkl.core.custom_call import Shaped
+from jax_mkl.core.routing import element_count
+from jax_mkl.ops.conv.geometry import Geometry
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """``activation(product + bias + residual)``. The two terms are operands, in this order."""
+
+    bias: bool = False
+    residual: bool = False
+    activation: Activation = Activation()  # noqa: RUF009 (it is frozen)
+
+    def split(self, terms: tuple[T, ...]) -> tuple[T | None, T | None]:
+        return terms[0] if self.bias else None, terms[-1] if self.residual else None
+
+
+def forward_results(x: Shaped, w: Shaped, *_: Any, geometry: Geometry, **__: Any) -> list[Any]:
+    shape = (*geometry.leading(x.shape), *geometry.output_spatial, geometry.channels(w.shape)[1])
+    return [jax.ShapeDtypeStruct(shape, x.dtype)]
+
+
+def input_grad_results(dy: Shaped, w: Shaped, *_: Any, geometry: Geometry, **__: Any) -> list[Any]:
+    shape = (*geometry.leading(dy.shape), *geometry.input_spatial, geometry.channels(w.shape)[0])
+    return [jax.ShapeDtypeStruct(shape, dy.dtype)]
+
+
+def filter_grad_results(x: Shaped, dy: Shaped, *, geometry: Geometry, bias: bool) -> list[Any]:
+    shapes = [geometry.filter_shape(x.shape, dy.shape)]
+    shapes += [(*dy.shape[: geometry.instance_axes], dy.shape[-1])] * bias
+    return [jax.ShapeDtypeStruct(shape, x.dtype) for shape in shapes]
+
+
+def forward(*operands: jax.Array, geometry: Geometry, epilogue: Epilogue) -> list[jax.Array]:
+    (result,) = forward_results(*operands, geometry=geometry)
+    product = _for_each_instance(_forward, operands, result, geometry)
+    return [_finish(product, operands, geometry, epilogue)]
+
+
+def input_grad(*operands: jax.Array, geometry: Geometry, epilogue: Epilogue) -> list[jax.Array]:
+    (result,) = input_grad_results(*operands, geometry=geometry)
+    product = _for_each_instance(_input_grad, operands, result, geometry)
+    return [_finish(product, operands, geometry, epilogue)]
+
+
+def filter_grad(x: jax.Array, dy: jax.Array, *, geometry: Geometry, bias: bool) -> list[jax.Array]:
+    (result,) = filter_grad_results(x, dy, geometry=geometry, bias=False)
+    dw = _for_each_instance(_filter_grad, (x, dy), result, geometry).astype(x.dtype)
+    return [dw, bias_grad(dy, geometry)] if bias else [dw]
+
+
+def bias_grad(dy: jax.Array, geometry: Geometry) -> jax.Array:
+    axes = tuple(range(geometry.instance_axes, dy.ndim - 1))
+    return dy.sum(axes, sum_type(dy.dtype)).astype(dy.dtype)
+
+
+def sum_type(dtype: Any) -> Any:
+    return accumulator(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def _finish(
+    y: jax.Array, operands: tuple[jax.Array, ...], geometry: Geometry, epilogue: Epilogue
+) -> jax.Array:
+    bias, residual = epilogue.split(operands[2:])
+    if bias is not None:
+        y += jnp.expand_dims(bias, range(geometry.instance_axes, y.ndim - 1)).astype(y.dtype)
+    if residual is not None:
+        y += residual.astype(y.dtype)
+    return epilogue.activation(y).astype(operands[0].dtype)
+
+
+def _for_each_instance(
+    product: Callable[..., jax.Array],
+    operands: tuple[jax.Array, ...],
+    result: Shaped,
+    geometry: Geometry,
+) -> jax.Array:
+    if not all(map(element_count, (*operands[:2], result))):
+        return jnp.zeros(result.shape, sum_type(result.dtype))
+    single = replace(geometry, instance_axes=0)
+    mapped: Callable[..., jax.Array] = partial(product, geometry=single)
+    for _ in range(geometry.instance_axes):
+        mapped = jax.vmap(mapped)
+    return mapped(*operands[:2]).reshape(result.shape)
+
+
+def _one_batch_axis(x: jax.Array, geometry: Geometry) -> jax.Array:
+    return x.reshape(math.prod(geometry.leading(x.shape)), *x.shape[-geometry.rank - 1 :])
+
+
+def _specs(geometry: Geometry) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """lax's dimension numbers for the activations and for the filter."""
+    rank = geometry.rank
+    weights = range(rank + 2) if geometry.filter_first else (rank + 1, rank, *range(rank))
+    return (0, rank + 1, *range(1, rank + 1)), tuple(weights)
+
+
+def _options(x: jax.Array, geometry: Geometry) -> dict[str, Any]:
+    return {"precision": geometry.precision, "preferred_element_type": sum_type(x.dtype)}
+
+
+def _is_matmul(geometry: Geometry) -> bool:
+    return geometry.rank == 0 and geometry.groups == 1 and not geometry.filter_first
+
+
+def _forward(x: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
+    if _is_matmul(geometry):
+        return jnp.tensordot(x, w, 1, **_options(x, geometry))
+    window, (activations, weights) = geometry.window, _specs(geometry)
+    return lax.conv_general_dilated(
+        _one_batch_axis(x, geometry),
+        w,
+        window.strides,
+        window.padding,
+        rhs_dilation=window.dilation,
+        dimension_numbers=lax.ConvDimensionNumbers(activations, weights, activations),
+        feature_group_count=geometry.groups,
+        **_options(x, geometry),
+    )
+
+
+def _input_grad(dy: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
+    if _is_matmul(geometry):
+        return jnp.tensordot(dy, w, (-1, -1), **_options(dy, geometry))
+    window, (activations, weights) = geometry.window, _specs(geometry)
+    padding = [
+        (extent - 1 - low, size + low - (outputs - 1) * stride - 1)
+        for extent, (low, _), size, outputs, stride in zip(
+            window.extent,
+            window.padding,
+            geometry.input_spatial,
+            geometry.output_spatial,
+            window.strides,
+            strict=True,
+        )
+    ]
+    return lax.conv_general_dilated(
+        _one_batch_axis(dy, geometry),
+        geometry.adjoint_filter(w),
+        (1,) * geometry.rank,
+        padding,
+        lhs_dilation=window.strides,
+        rhs_dilation=window.dilation,
+        dimension_numbers=lax.ConvDimensionNumbers(activations, weights, activations),
+        feature_group_count=geometry.groups,
+        **_options(dy, geometry),
+    )
+
+
+def _filter_grad(x: jax.Array, dy: jax.Array, geometry: Geometry) -> jax.Array:
+    if _is_matmul(geometry):
+        batch = tuple(range(x.ndim - 1))
+        return jnp.tensordot(x, dy, (batch, batch), **_options(x, geometry))
+    window = geometry.window
+    activations, weights = ((spec[1], spec[0], *spec[2:]) for spec in _specs(geometry))
+    axes = zip(window.padding, window.slack(geometry.input_spatial), window.strides, strict=True)
+    return lax.conv_general_dilated(
+        _one_batch_axis(x, geometry),
+        _one_batch_axis(dy, geometry),
+        window.dilation,
+        [(low, high - slack % stride) for (low, high), slack, stride in axes],
+        rhs_dilation=window.strides,
+        dimension_numbers=lax.ConvDimensionNumbers(activations, activations, weights),
+        batch_group_count=geometry.groups,
+        **_options(x, geometry),
+    )

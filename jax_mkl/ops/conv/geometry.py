@@ -1,0 +1,110 @@
+"""The one form in which the primitives see a convolution.
+
+    x      (*instances, *batch, *spatial, in)
+    w      (*instances, *window, in // groups, out), or
+           (*instances, out, in // groups, *window) if ``filter_first``
+    y      (*instances, *batch, *spatial, out)
+    bias   (*instances, the result's channels)
+
+Each instance has weights of its own, which is what ``vmap`` over weights needs. Activations are
+always channels-last, so that XLA can cancel the transposes between channels-first layers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_mkl.core.window import Window
+
+Shape = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Describes the forward convolution, whichever direction is computed."""
+
+    window: Window
+    input_spatial: tuple[int, ...]
+    groups: int = 1
+    filter_first: bool = False
+    instance_axes: int = 0
+    precision: Any = None  # For lax. It has no effect on a CPU.
+
+    @property
+    def rank(self) -> int:
+        return len(self.input_spatial)
+
+    @property
+    def output_spatial(self) -> tuple[int, ...]:
+        return self.window.output_shape(self.input_spatial)
+
+    def leading(self, activations: Shape) -> Shape:
+        """The instance and batch axes."""
+        return tuple(activations[: len(activations) - self.rank - 1])
+
+    def channels(self, filter_shape: Shape) -> tuple[int, int]:
+        """The input and output channels of all groups together."""
+        if self.filter_first:
+            outputs, inputs = filter_shape[self.instance_axes :][:2]
+        else:
+            inputs, outputs = filter_shape[-2:]
+        return inputs * self.groups, outputs
+
+    def filter_shape(self, x_shape: Shape, y_shape: Shape) -> Shape:
+        instances = x_shape[: self.instance_axes]
+        inputs, outputs = x_shape[-1] // self.groups, y_shape[-1]
+        if self.filter_first:
+            return (*instances, outputs, inputs, *self.window.shape)
+        return (*instances, *self.window.shape, inputs, outputs)
+
+    def with_instance_axis(self) -> "Geometry":
+        return replace(self, instance_axes=self.instance_axes + 1)
+
+    def adjoint_filter(self, w: jax.Array) -> jax.Array:
+        """Reverse the window and swap each group's inputs with its outputs. Its own inverse."""
+        first = self.instance_axes + 2 * self.filter_first
+        return self.swap_channels(jax.lax.rev(w, tuple(range(first, first + self.rank))))
+
+    def swap_channels(self, w: jax.Array) -> jax.Array:
+        inputs, outputs = (n // self.groups for n in self.channels(w.shape))
+        start = self.instance_axes if self.filter_first else w.ndim - 2
+        if self.groups == 1:
+            return jnp.swapaxes(w, start, start + 1)
+        before, after = w.shape[:start], w.shape[start + 2 :]
+        if self.filter_first:
+            w = w.reshape(*before, self.groups, outputs, inputs, *after)
+            w = jnp.swapaxes(w, start + 1, start + 2)
+            return w.reshape(*before, self.groups * inputs, outputs, *after)
+        w = jnp.swapaxes(w.reshape(*before, inputs, self.groups, outputs), start, start + 2)
+        return w.reshape(*before, outputs, self.groups * inputs)
+
+
+def fit_window(window: Window, input_spatial: Sequence[int], output_spatial: Shape) -> Window:
+    """Set the high padding so that the output has the given size, with as little as possible."""
+    padding = []
+    for axis, (low, _) in enumerate(window.padding):
+        stride = window.strides[axis]
+        reach = (output_spatial[axis] - 1) * stride + window.extent[axis]
+        high = reach - low - input_spatial[axis]
+        padding.append((low, 0 if -stride < high < 0 else high))
+    return replace(window, padding=tuple(padding))
+
+
+def transposed_window(
+    dilated: Window, source_spatial: Sequence[int]
+) -> tuple[Window, tuple[int, ...]]:
+    """The window and input size of the convolution whose input gradient is a transposed one.
+
+    ``dilated`` is the transposed convolution as lax spells it, with the input dilation as strides.
+    """
+    sizes, padding = [], []
+    for size, stride, extent, (low, high) in zip(
+        source_spatial, dilated.strides, dilated.extent, dilated.padding, strict=True
+    ):
+        sizes.append(max(max((size - 1) * stride + 1, 0) + low + high - extent + 1, 0))
+        padding.append((extent - 1 - low, 0))
+    window = replace(dilated, padding=tuple(padding))
+    return fit_window(window, sizes, tuple(source_spatial)), tuple(sizes)

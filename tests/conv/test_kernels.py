@@ -1,0 +1,91 @@
+"""Each kind of kernel, in each direction, against NumPy."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jax_mkl.core.activation import Activation
+from jax_mkl.core.window import parse_window
+from jax_mkl.ops.conv.geometry import Geometry
+from jax_mkl.ops.conv.primitives import apply_filter, filter_grad, forward, input_grad
+from jax_mkl.ops.conv.routes import Method
+from tests.conv.oracle import Case, assert_close, cases, forced, random
+from tests.support import targets_in
+
+pytestmark = pytest.mark.kernel
+each_method = pytest.mark.parametrize("method", Method, ids=lambda method: method.name)
+
+
+def check(case, method, filter_first=False):
+    """All three directions, with every part of the epilogue."""
+    x, w, dy = case.arrays()
+    # Sums of about 1 neither saturate the activations nor hide their rounding in them.
+    w = (w / np.sqrt(w.size / case.groups / min(case.inputs, case.outputs))).astype(w.dtype)
+    bias, x_bias = (random(a.shape[-1:], 7, case.dtype) for a in (dy, x))
+
+    def directions(x, w, dy, bias, x_bias):
+        geometry = Geometry(
+            parse_window("", case.spatial, case.window, strides, padding, dilation),
+            case.spatial,
+            case.groups,
+            filter_first,
+        )
+        return (
+            apply_filter(forward, x, w, bias, dy, Activation(low=-1, high=2), geometry=geometry),
+            apply_filter(input_grad, dy, w, geometry=geometry),
+            apply_filter(input_grad, dy, w, x_bias, x, Activation("tanh"), geometry=geometry),
+            *filter_grad(x, dy, geometry=geometry, bias=True),
+        )
+
+    def in_layout(w):
+        return np.moveaxis(w, (-1, -2), (0, 1)) if filter_first else w
+
+    strides, dilation, padding, _ = case.options.values()
+    operands = x, in_layout(w), dy, bias, x_bias
+    with forced(method):
+        compiled = jax.jit(directions).lower(*operands).compile()
+    assert len(targets_in(compiled)) == 4
+    results = compiled(*operands)
+
+    y, dx, dw = case.expected(x, w, dy)
+    x, dy, bias, x_bias = (array.astype(np.float64) for array in (x, dy, bias, x_bias))
+    expected = np.clip(y + bias + dy, -1, 2), dx, np.tanh(dx + x_bias + x), in_layout(dw)
+    assert_close(results, (*expected, dy.sum(tuple(range(dy.ndim - 1)))))
+    for first, second in zip(results, compiled(*operands), strict=True):
+        np.testing.assert_array_equal(first, second)
+
+
+@each_method
+@given(cases(), st.booleans())
+def test_random_geometry(method, case, filter_first):
+    check(case, method, filter_first)
+
+
+LARGE = {
+    "chunks of images": Case(8, (28, 28), (3, 3), 32, 64, padding=1),
+    "a chunk that overlaps": Case(211, (4, 4), (3, 3), 16, 128, padding=1),
+    "chunks of pixels": Case(3, (37, 41), (1, 1), 48, 130),
+    "one image for all threads": Case(1, (64, 64), (3, 3), 16, 32, padding=1),
+    "half type in chunks": Case(7, (30, 30), (3, 3), 20, 40, padding=1, dtype="bfloat16"),
+    "half type, one image": Case(1, (70, 70), (3, 3), 24, 24, padding=1, dtype="float16"),
+    "first layer": Case(3, (64, 64), (7, 7), 3, 64, strides=2, padding=3),
+    "patches": Case(2, (64, 48), (16, 16), 3, 520, strides=16),
+    "many inputs": Case(2, (5, 5), (3, 3), 130, 200, padding=1),
+    "depthwise": Case(4, (30, 30), (3, 3), 1, 1, groups=83, strides=2, padding=1),
+    "long depthwise row": Case(1, (3000,), (31,), 1, 1, groups=48, strides=3, padding=15),
+    "thin groups": Case(2, (20, 20), (3, 3), 4, 4, groups=32, padding=1),
+    "long filter": Case(2, (4000,), (300,), 1, 1, padding=((299, 0),)),
+    "long dilated filter": Case(1, (900,), (150,), 2, 3, dilation=3),
+    "stride over the window": Case(2, (17, 17), (2, 2), 16, 16, strides=5),
+    "window over the input": Case(2, (2, 3), (7, 7), 17, 16, padding=3),
+    "dilation over the input": Case(2, (9, 9), (3, 3), 16, 32, dilation=12, padding=12),
+    "huge steps": Case(2, (3, 4), (2, 2), 3, 3, 2, 2**31 - 1, 2**30, ((2**30, 2**31 - 1),)),
+}
+
+
+@each_method
+@pytest.mark.parametrize("name", LARGE)
+def test_tiles_chunks_and_threads(method, name):
+    check(LARGE[name], method)

@@ -25,7 +25,7 @@ from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route, element_count
 from jax_mkl.core.window import Window
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.formulas import Epilogue
-from jax_mkl.ops.conv.geometry import Geometry, fit_window, transposed_window
+from jax_mkl.ops.conv.geometry import Geometry, fit_window, move_groups, transposed_window
 
 Spec = Sequence[int]
 
@@ -229,11 +229,10 @@ def _as_forward_or_input_grad(equation: _Equation) -> Replacement:
 
     def prepare(lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
         if transposed:
-            # Reversed first, to lie next to the reversal that it undoes.
-            rhs = lax.rev(rhs, rhs_spec[2:])
-        w = jnp.transpose(rhs, _filter_order(rhs_spec, filter_first))
-        x = jnp.transpose(lhs, _channels_last(lhs_spec))
-        return x, geometry.swap_channels(w) if transposed else w
+            # The steps of lax's transpose rule, undone in reverse order.
+            rhs = move_groups(lax.rev(rhs, rhs_spec[2:]), geometry.groups, *rhs_spec[:2])
+        order = _filter_order(_swapped(rhs_spec) if transposed else rhs_spec, filter_first)
+        return jnp.transpose(lhs, _channels_last(lhs_spec)), jnp.transpose(rhs, order)
 
     op = primitives.input_grad if transposed else primitives.forward
     restore = partial(_undo, _channels_last(out_spec))

@@ -66,20 +66,20 @@ class Geometry:
     def adjoint_filter(self, w: jax.Array) -> jax.Array:
         """Reverse the window and swap each group's inputs with its outputs. Its own inverse."""
         first = self.instance_axes + 2 * self.filter_first
-        return self.swap_channels(jax.lax.rev(w, tuple(range(first, first + self.rank))))
+        w = jax.lax.rev(w, tuple(range(first, first + self.rank)))
+        outputs, inputs = (first - 2, first - 1) if self.filter_first else (w.ndim - 1, w.ndim - 2)
+        return jnp.swapaxes(move_groups(w, self.groups, outputs, inputs), outputs, inputs)
 
-    def swap_channels(self, w: jax.Array) -> jax.Array:
-        inputs, outputs = (n // self.groups for n in self.channels(w.shape))
-        start = self.instance_axes if self.filter_first else w.ndim - 2
-        if self.groups == 1:
-            return jnp.swapaxes(w, start, start + 1)
-        before, after = w.shape[:start], w.shape[start + 2 :]
-        if self.filter_first:
-            w = w.reshape(*before, self.groups, outputs, inputs, *after)
-            w = jnp.swapaxes(w, start + 1, start + 2)
-            return w.reshape(*before, self.groups * inputs, outputs, *after)
-        w = jnp.swapaxes(w.reshape(*before, inputs, self.groups, outputs), start, start + 2)
-        return w.reshape(*before, outputs, self.groups * inputs)
+
+def move_groups(w: jax.Array, groups: int, source: int, target: int) -> jax.Array:
+    """Take the groups out of the axis ``source``, whose outer factor they are, into ``target``."""
+    if groups == 1:
+        return w
+    shape = list(w.shape)
+    shape[source] //= groups
+    w = jnp.moveaxis(w.reshape(*shape[:source], groups, *shape[source:]), source, target)
+    shape[target] *= groups
+    return w.reshape(shape)
 
 
 def fit_window(window: Window, input_spatial: Sequence[int], output_spatial: Shape) -> Window:

@@ -49,6 +49,8 @@ class Work:
 def choose_method(work: Work) -> Method:
     if work.geometry.groups > 1 and max(work.inputs, work.outputs) <= 8:
         return Method.CHANNELWISE
+    if work.direction == "conv_filter_grad" or (work.direction == "conv_input_grad" and work.inputs < 24):
+        return Method.MATMUL
     return Method.ONEDNN
 
 

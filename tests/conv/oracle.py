@@ -11,7 +11,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import jax_mkl
-from jax_mkl.ops.conv import routes
+from jax_mkl.ops.conv import costs
 
 TOLERANCES = {"float32": 2e-5, "float64": 1e-12, "bfloat16": 2**-7, "float16": 2**-10}
 
@@ -20,14 +20,40 @@ def random(shape, seed=0, dtype="float32"):
     return np.random.default_rng(seed).uniform(-1, 1, shape).astype(jnp.dtype(dtype))
 
 
-def assert_close(actual, expected, tolerance=None):
+def assert_close(actual, expected):
     """Pytrees agree within a fraction of each array's largest finite magnitude."""
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert got.shape == want.shape
-        relative = tolerance or TOLERANCES[got.dtype.name]
+        relative = TOLERANCES[got.dtype.name]
         got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
         scale = np.abs(want[np.isfinite(want)]).max(initial=1)
         np.testing.assert_allclose(got, want, rtol=0, atol=relative * scale)
+
+
+def stock_conv(
+    x,
+    w,
+    bias=0,
+    *,
+    strides=1,
+    padding="SAME",
+    dilation=1,
+    groups=1,
+    residual=0,
+    activation=None,
+    data_format="channels_last",
+):
+    """`jax_mkl.conv` in stock JAX, with one batch axis."""
+    axes = "DHW"[2 - w.ndim :]
+    layouts = (
+        (f"N{axes}C", f"{axes}IO") if data_format == "channels_last" else (f"NC{axes}", f"OI{axes}")
+    )
+    strides, dilation = (np.broadcast_to(n, len(axes)).tolist() for n in (strides, dilation))
+    y = jax.lax.conv_general_dilated(
+        x, w, strides, padding, None, dilation, (*layouts, layouts[0]), groups
+    )
+    y = y + bias + residual
+    return getattr(jax.nn, activation)(y) if activation else y
 
 
 def with_gradients(function):
@@ -43,7 +69,7 @@ def with_gradients(function):
 @contextmanager
 def forced(method):
     """Programs that are compiled inside ask for this kind of kernel."""
-    with mock.patch.object(routes, "choose_method", return_value=method), jax_mkl.backend("onednn"):
+    with mock.patch.object(costs, "choose_method", return_value=method), jax_mkl.backend("onednn"):
         yield
 
 
@@ -103,14 +129,10 @@ class Case:
             inside = [(at >= 0) & (at < size) for at, size in zip(read, self.spatial, strict=True)]
             at_y = (slice(None), *np.ix_(*inside))
             at_x = (slice(None), *np.ix_(*(at[ok] for at, ok in zip(read, inside, strict=True))))
-            pixels = np.prod(x[at_x].shape[:-2])
-            for group in range(self.groups):
-                xs, dys = x[..., group, :][at_x], dy[..., group, :][at_y]
-                y[..., group, :][at_y] += xs @ w[tap][:, group]
-                dx[..., group, :][at_x] += dys @ w[tap][:, group].T
-                dw[tap][:, group] = xs.reshape(pixels, self.inputs).T @ dys.reshape(
-                    pixels, self.outputs
-                )
+            xs, dys, pixels = x[at_x], dy[at_y], "nabc"[: len(tap) + 1]
+            y[at_y] += np.einsum("...gi,igo->...go", xs, w[tap])
+            dx[at_x] += np.einsum("...go,igo->...gi", dys, w[tap])
+            dw[tap] = np.einsum(f"{pixels}gi,{pixels}go->igo", xs, dys)
         return [a.reshape(*a.shape[:-2], a.shape[-2] * a.shape[-1]) for a in (y, dx, dw)]
 
 

@@ -1,5 +1,7 @@
 """Each kind of kernel, in each direction, against NumPy."""
 
+from functools import lru_cache
+
 import jax
 import numpy as np
 import pytest
@@ -8,9 +10,9 @@ from hypothesis import strategies as st
 
 from jax_mkl.core.activation import Activation
 from jax_mkl.core.window import parse_window
+from jax_mkl.ops.conv.costs import Method
 from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.ops.conv.primitives import apply_filter, filter_grad, forward, input_grad
-from jax_mkl.ops.conv.routes import Method
 from tests.conv.oracle import Case, assert_close, cases, forced, random
 from tests.support import targets_in
 
@@ -18,11 +20,17 @@ pytestmark = pytest.mark.kernel
 each_method = pytest.mark.parametrize("method", Method, ids=lambda method: method.name)
 
 
-def check(case, method, filter_first=False):
-    """All three directions, with every part of the epilogue."""
+@lru_cache(maxsize=1)
+def problem(case):
     x, w, dy = case.arrays()
     # Sums of about 1 neither saturate the activations nor hide their rounding in them.
     w = (w / np.sqrt(w.size / case.groups / min(case.inputs, case.outputs))).astype(w.dtype)
+    return x, w, dy, case.expected(x, w, dy)
+
+
+def check(case, method, filter_first=False):
+    """All three directions, with every part of the epilogue."""
+    x, w, dy, (y, dx, dw) = problem(case)
     bias, x_bias = (random(a.shape[-1:], 7, case.dtype) for a in (dy, x))
 
     def directions(x, w, dy, bias, x_bias):
@@ -49,12 +57,11 @@ def check(case, method, filter_first=False):
     assert len(targets_in(compiled)) == 4
     results = compiled(*operands)
 
-    y, dx, dw = case.expected(x, w, dy)
     x, dy, bias, x_bias = (array.astype(np.float64) for array in (x, dy, bias, x_bias))
     expected = np.clip(y + bias + dy, -1, 2), dx, np.tanh(dx + x_bias + x), in_layout(dw)
     assert_close(results, (*expected, dy.sum(tuple(range(dy.ndim - 1)))))
     for first, second in zip(results, compiled(*operands), strict=True):
-        np.testing.assert_array_equal(first, second)
+        assert first.tobytes() == second.tobytes()
 
 
 @each_method
@@ -64,7 +71,7 @@ def test_random_geometry(method, case, filter_first):
 
 
 LARGE = {
-    "chunks of images": Case(8, (28, 28), (3, 3), 32, 64, padding=1),
+    "chunks of images": Case(6, (28, 28), (3, 3), 32, 64, padding=1),
     "a chunk that overlaps": Case(211, (4, 4), (3, 3), 16, 128, padding=1),
     "chunks of pixels": Case(3, (37, 41), (1, 1), 48, 130),
     "one image for all threads": Case(1, (64, 64), (3, 3), 16, 32, padding=1),
@@ -72,6 +79,8 @@ LARGE = {
     "half type, one image": Case(1, (70, 70), (3, 3), 24, 24, padding=1, dtype="float16"),
     "first layer": Case(3, (64, 64), (7, 7), 3, 64, strides=2, padding=3),
     "patches": Case(2, (64, 48), (16, 16), 3, 520, strides=16),
+    "few pixels": Case(3, (6, 6), (3, 3), 48, 208, padding=1),
+    "few pixels, grouped": Case(1, (7, 7), (3, 3), 20, 32, 3, padding=1),
     "many inputs": Case(2, (5, 5), (3, 3), 130, 200, padding=1),
     "depthwise": Case(4, (30, 30), (3, 3), 1, 1, groups=83, strides=2, padding=1),
     "long depthwise row": Case(1, (3000,), (31,), 1, 1, groups=48, strides=3, padding=15),
@@ -89,3 +98,9 @@ LARGE = {
 @pytest.mark.parametrize("name", LARGE)
 def test_tiles_chunks_and_threads(method, name):
     check(LARGE[name], method)
+
+
+@each_method
+@pytest.mark.parametrize("name", ["patches", "chunks of pixels", "many inputs", "thin groups"])
+def test_large_filters_with_channels_first(method, name):
+    check(LARGE[name], method, filter_first=True)

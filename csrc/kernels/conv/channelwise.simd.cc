@@ -139,9 +139,14 @@ class Runner {
         buffers_(buffers),
         scratch_(scratch),
         channels_(plan.panels.span_columns),
+        read_channels_(plan.problem.groups * plan.reads),
         panel_size_(plan.panels.panel_size()) {
     for (int lane = 0; lane < plan.panels.columns && lane < kLanes; ++lane) {
       group_starts_[lane] = static_cast<int32_t>(lane / plan.writes * plan.reads);
+    }
+    if (!adjoint_) {
+      fetched_rows_ = std::min<int64_t>(plan.problem.axes[1].stride, 2);
+      fetched_pixels_ *= std::min<int64_t>(plan.problem.axes[2].stride, 2);
     }
     const int64_t groups_per_vector = plan.panels.columns / plan.writes;
     reads_per_vector_ = static_cast<int>(groups_per_vector * plan.reads);
@@ -150,6 +155,7 @@ class Runner {
   template <bool kGradient>
   [[gnu::noinline]] void Run(const PixelRun& run) const {
     const auto pass = [&]<int kVectors, bool kMixes>(const Block& block) JAX_MKL_INLINE_LAMBDA {
+      FetchNextRun<kVectors>(run, block);
       if constexpr (kGradient) {
         Accumulate<kVectors, kMixes>(run, block);
       } else {
@@ -168,10 +174,10 @@ class Runner {
       }
       return;
     }
-    const int64_t columns = plan_.panels.columns, readable = plan_.problem.groups * plan_.reads;
+    const int64_t columns = plan_.panels.columns;
     for (int64_t read = 0; at < channels_; at += columns, read += reads_per_vector_) {
       pass.template operator()<1, true>(
-          {panel, read, at, static_cast<int>(std::min<int64_t>(readable - read, kLanes)),
+          {panel, read, at, static_cast<int>(std::min<int64_t>(read_channels_ - read, kLanes)),
            static_cast<int>(std::min(channels_ - at, columns))});
       panel += panel_size_;
     }
@@ -180,6 +186,20 @@ class Runner {
  private:
   JAX_MKL_INLINE static F32 Read(const void* pixel, int64_t channel, int count) {
     return Load(static_cast<const T*>(pixel) + channel, count);
+  }
+
+  // Passes read pixels side by side, a pattern that the processor does not follow. Only the
+  // window's lowest rows are new to the cache.
+  template <int kVectors>
+  JAX_MKL_INLINE void FetchNextRun(const PixelRun& run, const Block& block) const {
+    for (int64_t i = 0; i < fetched_rows_ && i < std::ssize(run.taps); ++i) {
+      const RunTap& tap = adjoint_ ? run.taps[i] : run.taps.end()[-1 - i];
+      const T* first = static_cast<const T*>(tap.pixels[0]) + block.first_read;
+      for (int64_t r = fetched_pixels_; r < 2 * fetched_pixels_; ++r) {
+        for (int v = 0; v < kVectors; ++v)
+          Prefetch(first, (r * read_channels_ + v * kLanes) * sizeof(T));
+      }
+    }
   }
 
   template <int kVectors, bool kMixes>
@@ -226,6 +246,7 @@ class Runner {
 #pragma GCC unroll 1
     for (int r = 0, length = run.length; r < length; ++r, offset += step) {
       for (int v = 0; v < kVectors; ++v) {
+        finisher.Prefetch(offset + v * kLanes + kRun * step);
         finisher.Store(done[r][v], offset + v * kLanes, block.written_count);
       }
     }
@@ -241,6 +262,7 @@ class Runner {
     for (int r = 0; r < kRun; ++r) {
       const void* pixel = r < run.length ? first + r * channels_ : scratch_.zeros;
       for (int v = 0; v < kVectors; ++v) {
+        Prefetch(pixel, (kRun * channels_ + block.first_written + v * kLanes) * sizeof(T));
         dy[v][r] = Read(pixel, block.first_written + v * kLanes, block.written_count);
       }
     }
@@ -284,7 +306,9 @@ class Runner {
   const ChannelwisePlan& plan_;
   const Buffers buffers_;
   const ChannelwiseScratch scratch_;
-  const int64_t channels_, panel_size_;
+  const int64_t channels_, read_channels_, panel_size_;
+  const bool adjoint_ = plan_.problem.direction == Direction::kInputGrad;
+  int64_t fetched_rows_ = 1, fetched_pixels_ = kRun;
   int reads_per_vector_;
   I32 group_starts_{};
 };

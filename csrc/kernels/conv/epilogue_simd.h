@@ -21,6 +21,10 @@ class Finisher {
     return bias_ ? simd::Load(bias_ + channel, count) : simd::F32{};
   }
 
+  JAX_MKL_INLINE void Prefetch(int64_t offset) const {
+    simd::Prefetch(result_, offset * sizeof(T));
+  }
+
   // `sums` includes the bias. `offset` counts the result's elements.
   JAX_MKL_INLINE void Store(simd::F32 sums, int64_t offset, int count) const {
     if (residual_) sums += simd::Load(residual_ + offset, count);

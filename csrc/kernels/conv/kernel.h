@@ -1,6 +1,7 @@
 // A planned way to compute one instance of a problem.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <new>
@@ -50,10 +51,15 @@ std::unique_ptr<Kernel> PlanOneDnn(const Problem& problem, const Threads& thread
 std::unique_ptr<Kernel> PlanChannelwise(const Problem& problem, const Threads& threads);
 std::unique_ptr<Kernel> PlanMatmul(const Problem& problem, const Threads& threads);
 
-// Part `index` of `count` nearly equal parts of [0, size).
 struct Range {
   int64_t begin, end;
 
+  // Piece `index` of [0, size), where all but the last have the given length.
+  static Range Piece(int64_t size, int64_t length, int64_t index) {
+    return {index * length, std::min((index + 1) * length, size)};
+  }
+
+  // Part `index` of `count` nearly equal parts of [0, size).
   static Range Part(int64_t size, int64_t count, int64_t index) {
     const auto start = [&](int64_t i) { return size / count * i + std::min(i, size % count); };
     return {start(index), start(index + 1)};

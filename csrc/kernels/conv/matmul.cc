@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 
 #include "kernels/conv/epilogue.h"
 
@@ -13,10 +14,6 @@ constexpr int64_t kBlockColumns = 512;
 // What a task keeps adding to should stay in the second-level cache.
 constexpr int64_t kSumsBytes = 384 << 10;
 constexpr int64_t kTasksPerThread = 4;
-
-Range Piece(int64_t size, int64_t piece, int64_t index) {
-  return {index * piece, std::min((index + 1) * piece, size)};
-}
 
 // The size of nearly equal pieces of at most `most`, in multiples of `multiple`.
 int64_t PieceSize(int64_t size, int64_t most, int64_t multiple) {
@@ -53,7 +50,9 @@ class MatmulKernel : public Kernel {
     return {{Axis{}, Axis{}, Axis{pixels_, pixels_}}, problem_.groups, problem_.outputs, group};
   }
 
-  Range Block(int64_t index) const { return Piece(panels_.span_columns, block_columns_, index); }
+  Range Block(int64_t index) const {
+    return Range::Piece(panels_.span_columns, block_columns_, index);
+  }
 
   int64_t PanelOffset(int64_t group, int64_t column) const {
     return (group * panels_.per_span() + column / panels_.width) * panels_.panel_size();
@@ -65,17 +64,46 @@ class MatmulKernel : public Kernel {
     (windows, problem_.dtype, image, pixels, columns, tile, stride);
   }
 
-  // Multiplies the windows of `pixels` by some columns of the packed filter.
-  void Multiply(const Windows& windows, const void* image, Range pixels, const float* packed,
-                Range columns, float* tile, float* product) const {
+  // The part of an array that the windows of `pixels` read and those of earlier pixels do not.
+  Upcoming NewlyRead(const Windows& windows, const void* image, Range pixels) const {
+    const auto frontier = [&](int64_t pixel) {
+      int64_t rest = std::min(pixel, pixels_ - 1), position = 0, scale = 1;
+      for (const Axis& axis : windows.axes | std::views::reverse) {
+        const int64_t last = rest % axis.output * axis.stride + axis.extent() - 1 - axis.padding;
+        position += std::clamp<int64_t>(last, 0, axis.input - 1) * scale;
+        rest /= axis.output;
+        scale *= axis.input;
+      }
+      const int64_t elements = (position + rest * scale) * windows.groups * windows.channels;
+      return static_cast<const std::byte*>(Advance(image, elements, problem_.dtype));
+    };
+    const std::byte* begin = frontier(pixels.begin);
+    return {begin, windows.groups > 1 ? begin : std::max(begin, frontier(pixels.end))};
+  }
+
+  static Range After(Range pixels) { return {pixels.end, pixels.end + pixels.size()}; }
+
+  // The matrix that windows are multiplied by, from some column on.
+  struct Factor {
+    const float* data;
+    int64_t row_stride, panel_stride;
+  };
+
+  Factor Packed(const float* packed, int64_t group, Range columns) const {
+    return {packed + PanelOffset(group, columns.begin), panels_.width, panels_.panel_size()};
+  }
+
+  void Multiply(const Windows& windows, const void* image, Range pixels, Factor factor,
+                int64_t columns, Upcoming written, float* tile, float* product) const {
+    Lookahead lookahead{written, NewlyRead(windows, image, After(pixels))};
     const int64_t depth = PieceSize(panels_.rows, kTileDepth, 1);
     for (int64_t first = 0; first < panels_.rows; first += depth) {
       const Range rows{first, std::min(first + depth, panels_.rows)};
       Gather(windows, image, pixels, rows, tile);
-      const float* b = packed + PanelOffset(windows.group, columns.begin) + first * panels_.width;
       JAX_MKL_DISPATCH(MatmulLoops, Multiply)
-      ({tile, false, pixels.size(), rows.size(), columns.size(), b, panels_.width,
-        panels_.panel_size(), product, product_stride(), panels_.width, first > 0});
+      ({tile, false, pixels.size(), rows.size(), columns, factor.data + first * factor.row_stride,
+        panels_.width, factor.row_stride, factor.panel_stride, product, product_stride(),
+        panels_.width, first > 0, lookahead});
     }
   }
 
@@ -92,31 +120,47 @@ class Forward final : public MatmulKernel {
  public:
   Forward(const Problem& p, int threads)
       : MatmulKernel(p, FilterPanels(p), threads),
-        packed_(ReserveFloats(panels_.size())),
-        product_(ReserveFloats(kTilePixels * product_stride(), threads)) {
-    const int64_t tiles_for_threads = CeilDiv(threads, p.groups * blocks_);
-    tile_pixels_ =
-        PieceSize(pixels_, std::min(kTilePixels, CeilDiv(pixels_, tiles_for_threads)), 12);
+        // Packing costs a pass over the filter, which few pixels do not repay.
+        packs_(pixels_ > 2 * kTilePixels || p.dtype != DType::kF32 || p.filter_first ||
+               p.outputs % LanesOf(CurrentIsa()) != 0) {
+    // Threads share the columns before they share a tile, so that each reads less of the filter.
+    const int64_t tiles = CeilDiv(pixels_, kTilePixels);
+    if (tiles < kTasksPerThread * threads && tiles % threads != 0) {
+      const int64_t blocks = RoundUp(blocks_, threads / std::gcd(p.groups, threads));
+      block_columns_ = RoundUp(CeilDiv(p.outputs, blocks), panels_.width);
+      blocks_ = CeilDiv(p.outputs, block_columns_);
+    }
+    const int64_t even_tiles = RoundUp(tiles, threads / std::gcd(p.groups * blocks_, threads));
+    tile_pixels_ = RoundUp(CeilDiv(pixels_, even_tiles), kRowMultiple / 2);
+    packed_ = ReserveFloats(packs_ * panels_.size());
+    product_ = ReserveFloats(kTilePixels * product_stride(), threads);
   }
 
   void Run(const Threads& threads, const Buffers& buffers, std::byte* scratch) const override {
-    PackFilter(threads, panels_, problem_.dtype, buffers.factor, packed_.in(scratch));
+    if (packs_) PackFilter(threads, panels_, problem_.dtype, buffers.factor, packed_.in(scratch));
     const int64_t per_tile = problem_.groups * blocks_;
     threads.For(CeilDiv(pixels_, tile_pixels_) * per_tile, [&](int64_t task, int worker) {
-      const Range pixels = Piece(pixels_, tile_pixels_, task / per_tile);
-      const int64_t group = task % per_tile / blocks_, first = group * problem_.outputs;
+      const Range pixels = Range::Piece(pixels_, tile_pixels_, task / per_tile);
+      const int64_t group = task % per_tile / blocks_;
       const Range columns = Block(task % blocks_);
+      const int64_t first = group * problem_.outputs + columns.begin;
+      const Factor factor = packs_ ? Packed(packed_.in(scratch), group, columns)
+                                   : Factor{static_cast<const float*>(buffers.factor) + first,
+                                            problem_.output_channels(), panels_.width};
+      const Upcoming written =
+          per_tile == 1 ? NewlyRead(OutputPixels(0), buffers.result, pixels) : Upcoming{};
       float* product = product_.in(scratch, worker);
-      Multiply(InputWindows(group), buffers.source, pixels, packed_.in(scratch), columns,
+      Multiply(InputWindows(group), buffers.source, pixels, factor, columns.size(), written,
                tile_.in(scratch, worker), product);
       Finish(problem_, buffers,
-             {product, product_stride(), pixels, {first + columns.begin, first + columns.end}});
+             {product, product_stride(), pixels, {first, first + columns.size()}});
     });
   }
 
  private:
-  Region packed_, product_;
+  bool packs_;
   int64_t tile_pixels_;
+  Region packed_, product_;
 };
 
 // A task owns a stretch of the result: some whole images, or a band of one. It scatters every
@@ -196,7 +240,8 @@ class InputGrad final : public MatmulKernel {
       const Range pixels{first, std::min(first + kTilePixels, sources.end)};
       for (int64_t group = 0; group < problem_.groups; ++group) {
         for (int64_t block = 0; block < blocks_; ++block) {
-          Multiply(OutputPixels(group), buffers.source, pixels, packed_.in(scratch), Block(block),
+          Multiply(OutputPixels(group), buffers.source, pixels,
+                   Packed(packed_.in(scratch), group, Block(block)), Block(block).size(), {},
                    tile_.in(scratch, worker), product);
           JAX_MKL_DISPATCH(MatmulLoops, Scatter)
           (InputWindows(group), product, product_stride(), pixels, Block(block), sums, kept);
@@ -237,7 +282,7 @@ class FilterGrad final : public MatmulKernel {
     threads.For(parts_ * per_part, [&](int64_t task, int worker) {
       const int64_t part = task / per_part, group = task % per_part / per_group;
       const Range columns = Block(task % per_group / row_blocks_);
-      const Range rows = Piece(panels_.rows, task_rows_, task % row_blocks_);
+      const Range rows = Range::Piece(panels_.rows, task_rows_, task % row_blocks_);
       float* gradient = gradients_.in(scratch, part) + PanelOffset(group, columns.begin);
       const Range all = Range::Part(pixels_, parts_, part);
       for (int64_t first = all.begin; first < all.end; first += kTilePixels) {
@@ -269,13 +314,17 @@ class FilterGrad final : public MatmulKernel {
       if (!share.accumulate) std::fill_n(total, width, 0.0f);
       JAX_MKL_DISPATCH(MatmulLoops, AddRows)(gathered, depth, width, columns.size(), total);
     }
+    Lookahead lookahead;
+    if (blocks_ == 1)
+      lookahead[0] = NewlyRead(OutputPixels(share.group), buffers.factor, After(share.pixels));
+    lookahead[1] = NewlyRead(InputWindows(share.group), buffers.source, After(share.pixels));
     const int64_t step = PieceSize(share.rows.size(), kTileDepth, kRowMultiple);
     for (int64_t first = share.rows.begin; first < share.rows.end; first += step) {
       const Range rows{first, std::min(first + step, share.rows.end)};
       Gather(InputWindows(share.group), buffers.source, share.pixels, rows, tile);
       JAX_MKL_DISPATCH(MatmulLoops, Multiply)
-      ({tile, true, rows.size(), depth, share.columns.size(), dy, width, kTilePixels * width,
-        share.gradient + first * width, width, panels_.panel_size(), share.accumulate});
+      ({tile, true, rows.size(), depth, share.columns.size(), dy, width, width, kTilePixels * width,
+        share.gradient + first * width, width, panels_.panel_size(), share.accumulate, lookahead});
     }
   }
 

@@ -23,16 +23,23 @@ struct Windows {
   int64_t group;
 };
 
+// Memory that is needed next. It is fetched while a product keeps the arithmetic units busy.
+struct Upcoming {
+  const std::byte *next = nullptr, *end = nullptr;
+};
+using Lookahead = std::array<Upcoming, 2>;
+
 // Rows of floats in panels: c = a * b, or c += a * b. `a` is a tile, or a tile's transpose.
 struct MatrixProduct {
   const float* a;
   bool transposed;
   int64_t rows, depth, columns;
   const float* b;
-  int64_t width, b_panel_stride;
+  int64_t width, b_row_stride, b_panel_stride;
   float* c;
   int64_t c_row_stride, c_panel_stride;
   bool accumulate;
+  Lookahead& lookahead;
 };
 
 template <Isa>

@@ -9,15 +9,22 @@ namespace {
 
 using namespace simd;
 
+constexpr int64_t kCacheLine = 64;
+
 template <int kRows, int kVectors, bool kTransposed>
 [[gnu::noinline]] void MultiplyPanel(const MatrixProduct& product, const float* panel, float* c) {
   constexpr int64_t kRowStep = kTransposed ? 1 : kTileStride;
   constexpr int64_t kDepthStep = kTransposed ? kTileStride : 1;
-  const int64_t depth = product.depth, width = product.width, stride = product.c_row_stride;
+  const int64_t depth = product.depth, width = product.b_row_stride, stride = product.c_row_stride;
   for (int64_t row = 0; row < product.rows; row += kRows, c += kRows * stride) {
     F32 sums[kRows][kVectors] = {};
     const float *a = product.a + row * kRowStep, *b = panel;
+    Upcoming& upcoming = product.lookahead[product.lookahead[0].next >= product.lookahead[0].end];
+    const int64_t step = upcoming.next < upcoming.end ? kCacheLine : 0;
+    const void* fetched = step ? static_cast<const void*>(upcoming.next) : a;
+    upcoming.next += std::min<int64_t>(step * depth, upcoming.end - upcoming.next);
     for (int64_t k = 0; k < depth; ++k, a += kDepthStep, b += width) {
+      Prefetch(fetched, k * step);
 #pragma GCC unroll 12
       for (int r = 0; r < kRows; ++r) {
         for (int v = 0; v < kVectors; ++v) sums[r][v] += a[r * kRowStep] * Load(b + v * kLanes);

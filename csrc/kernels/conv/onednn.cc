@@ -2,7 +2,6 @@
 #include "runtime/onednn.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
 #include "kernels/conv/epilogue.h"
@@ -150,7 +149,9 @@ class Descriptors {
 class OneDnnKernel : public Kernel {
  public:
   explicit operator bool() const { return static_cast<bool>(convolution_); }
-  std::string name() const override { return convolution_.name(); }
+  std::string name() const override {
+    return convolution_.name() + (widens() ? " in float32" : "");
+  }
 
  protected:
   struct Reorder {
@@ -243,7 +244,6 @@ class ApplyFilter final : public OneDnnKernel {
   int result_id() const { return problem_.forward() ? DNNL_ARG_DST : DNNL_ARG_DIFF_SRC; }
 
   int64_t UnitsPerChunk(int threads) const {
-    if (std::getenv("CONV_WHOLE")) return units_;
     const int64_t unit_bytes =
         4 * std::max(unit_pixels_ * problem_.result_channels(), unit_source_);
     const int64_t wanted = std::max(kChunkBytes / unit_bytes, CeilDiv(kChunkPixels, unit_pixels_));
@@ -289,6 +289,7 @@ class ApplyFilter final : public OneDnnKernel {
 
   int64_t units_, unit_source_, unit_pixels_, chunk_units_;
   bool shared_, adds_bias_;
+
   Reorder pack_;
   Region source_, sums_;
 };

@@ -31,6 +31,13 @@ struct Panels {
   int64_t width;    // Those and their padding.
   FilterIndex row_index, column_index;
 
+  // Rows are visited in the order in which they lie in the plain filter.
+  int64_t RowAt(int64_t turn) const {
+    const int64_t inner = row_index.middle_size, outer = rows / inner;
+    const bool swapped = row_index.outer_stride < row_index.middle_stride;
+    return swapped ? turn % outer * inner + turn / outer : turn;
+  }
+
   int64_t per_span() const { return CeilDiv(span_columns, columns); }
   int64_t count() const { return spans * per_span(); }
   int64_t panel_size() const { return padded_rows * width; }
@@ -67,9 +74,10 @@ struct PanelLoops {
 // Calls body(panel, rows) over the whole matrix, in pieces that stay in cache.
 template <class Body>
 void ForPanelPieces(const Threads& threads, const Panels& panels, const Body& body) {
-  const int64_t pieces = CeilDiv(panels.rows, 64), count = panels.count();
+  constexpr int64_t kRows = 64;
+  const int64_t pieces = CeilDiv(panels.rows, kRows), count = panels.count();
   threads.For(pieces * count, [&](int64_t task, int) {
-    body(task % count, Range::Part(panels.rows, pieces, task / count));
+    body(task % count, Range::Piece(panels.rows, kRows, task / count));
   });
 }
 

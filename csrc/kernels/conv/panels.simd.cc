@@ -16,51 +16,118 @@ struct Columns {
     }
   }
 
+  int CountAt(int64_t at) const {
+    return static_cast<int>(std::min<int64_t>(range.size() - at, kLanes));
+  }
+
   Range range;
   int64_t offsets[kWidestPanel];
   bool contiguous = true;
 };
 
-template <class T>
-void PackRows(const Panels& panels, const void* filter, int64_t panel, Range rows, float* packed) {
-  const Columns columns(panels, panel);
-  const int64_t size = columns.range.size();
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const T* from = static_cast<const T*>(filter) + panels.row_index.Offset(row);
-    T gathered[kWidestPanel];
-    for (int64_t column = 0; column < size && !columns.contiguous; ++column) {
-      gathered[column] = from[columns.offsets[column]];
+using Square = std::array<F32, kLanes>;
+
+JAX_MKL_INLINE void Transpose(Square& square) {
+  const I32 lower = (Iota() >> 1) + (Iota() & 1) * kLanes, upper = lower + kLanes / 2;
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    const Square before = square;
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      square[2 * i] = Permute(before[i], before[i + kLanes / 2], lower);
+      square[2 * i + 1] = Permute(before[i], before[i + kLanes / 2], upper);
     }
-    from = columns.contiguous ? from + columns.offsets[0] : gathered;
-    float* to = packed + panel * panels.panel_size() + row * panels.width;
-    for (int64_t at = RoundUp(size, kLanes); at < panels.width; at += kLanes) Store(to + at, F32{});
-    ForVectors(size, [&](int64_t at, int count) { Store(to + at, Load(from + at, count)); });
+  }
+}
+
+// Up to a vector's worth of rows: where each starts in the panel and in the plain filter.
+struct Rows {
+  Rows(const Panels& panels, int64_t first_turn, int64_t end)
+      : count(static_cast<int>(std::min<int64_t>(end - first_turn, kLanes))) {
+    for (int i = 0; i < count; ++i) {
+      const int64_t row = panels.RowAt(first_turn + i);
+      packed[i] = row * panels.width;
+      plain[i] = panels.row_index.Offset(row);
+      contiguous &= plain[i] == plain[0] + i;
+    }
+  }
+
+  int count;
+  int64_t packed[kLanes], plain[kLanes];
+  bool contiguous = true;
+};
+
+// Zero in the lanes from `count` on.
+template <class T>
+JAX_MKL_INLINE void Read(const T* filter, const Rows& rows, const Columns& columns, int64_t at,
+                         int count, Square& square) {
+  const int64_t* offsets = columns.offsets + at;
+  if (columns.contiguous) {
+    for (int i = 0; i < rows.count; ++i)
+      square[i] = Load(filter + rows.plain[i] + offsets[0], count);
+  } else if (rows.contiguous) {
+    for (int j = 0; j < kLanes; ++j) {
+      square[j] = j < count ? Load(filter + rows.plain[0] + offsets[j], rows.count) : F32{};
+    }
+    Transpose(square);
+  } else {
+    T picked[kLanes][kLanes];
+    for (int i = 0; i < rows.count; ++i) {
+      for (int j = 0; j < count; ++j) picked[i][j] = filter[rows.plain[i] + offsets[j]];
+    }
+    for (int i = 0; i < rows.count; ++i) square[i] = Load(picked[i], count);
   }
 }
 
 template <class T>
-void UnpackRows(const Panels& panels, const float* packed, int64_t parts, int64_t part_stride,
-                int64_t panel, Range rows, const Buffers& buffers) {
+void PackRows(const Panels& panels, const T* filter, int64_t panel, Range turns, float* packed) {
   const Columns columns(panels, panel);
-  const int64_t size = columns.range.size();
-  const auto add_up = [&](int64_t row, T* to) {
-    const float* from = packed + panel * panels.panel_size() + row * panels.width;
-    ForVectors(size, [&](int64_t at, int count) {
-      F32 sum = Load(from + at);
-      for (int64_t part = 1; part < parts; ++part) sum += Load(from + part * part_stride + at);
-      Store(to + at, sum, count);
-    });
-  };
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    T* to = static_cast<T*>(buffers.result) + panels.row_index.Offset(row);
-    T sums[kWidestPanel];
-    add_up(row, columns.contiguous ? to + columns.offsets[0] : sums);
-    for (int64_t column = 0; column < size && !columns.contiguous; ++column) {
-      to[columns.offsets[column]] = sums[column];
+  packed += panel * panels.panel_size();
+  for (int64_t turn = turns.begin; turn < turns.end; turn += kLanes) {
+    const Rows rows(panels, turn, turns.end);
+    for (int64_t at = 0; at < columns.range.size(); at += kLanes) {
+      Square square;
+      Read(filter, rows, columns, at, columns.CountAt(at), square);
+      for (int i = 0; i < rows.count; ++i) Store(packed + rows.packed[i] + at, square[i]);
     }
   }
-  if (buffers.bias_grad && rows.begin == 0) {
-    add_up(panels.padded_rows - 1, static_cast<T*>(buffers.bias_grad) + columns.range.begin);
+}
+
+// In either layout of a filter, a gradient's rows or else its columns are contiguous.
+template <class T>
+void UnpackRows(const Panels& panels, const float* packed, int64_t parts, int64_t part_stride,
+                int64_t panel, Range turns, const Buffers& buffers) {
+  const Columns columns(panels, panel);
+  T* filter = static_cast<T*>(buffers.result);
+  packed += panel * panels.panel_size();
+  const auto total = [&](int64_t offset) {
+    F32 sum = Load(packed + offset);
+    for (int64_t part = 1; part < parts; ++part) sum += Load(packed + part * part_stride + offset);
+    return sum;
+  };
+  for (int64_t turn = turns.begin; turn < turns.end; turn += kLanes) {
+    const Rows rows(panels, turn, turns.end);
+    for (int64_t at = 0; at < columns.range.size(); at += kLanes) {
+      const int count = columns.CountAt(at);
+      if (columns.contiguous) {
+        for (int i = 0; i < rows.count; ++i) {
+          Store(filter + rows.plain[i] + columns.offsets[at], total(rows.packed[i] + at), count);
+        }
+        continue;
+      }
+      Square square;
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = i < rows.count ? total(rows.packed[i] + at) : F32{};
+      Transpose(square);
+      for (int j = 0; j < count; ++j) {
+        Store(filter + rows.plain[0] + columns.offsets[at + j], square[j], rows.count);
+      }
+    }
+  }
+  if (!buffers.bias_grad || turns.begin > 0) return;
+  T* bias_grad = static_cast<T*>(buffers.bias_grad) + columns.range.begin;
+  for (int64_t at = 0; at < columns.range.size(); at += kLanes) {
+    Store(bias_grad + at, total(panels.panel_size() - panels.width + at), columns.CountAt(at));
   }
 }
 
@@ -69,7 +136,9 @@ void UnpackRows(const Panels& panels, const float* packed, int64_t parts, int64_
 template <Isa kTarget>
 void PanelLoops<kTarget>::Pack(const Panels& panels, DType dtype, const void* filter, int64_t panel,
                                Range rows, float* packed) {
-  WithFloatType(dtype, [&]<class T>(T) { PackRows<T>(panels, filter, panel, rows, packed); });
+  WithFloatType(dtype, [&]<class T>(T) {
+    PackRows(panels, static_cast<const T*>(filter), panel, rows, packed);
+  });
 }
 
 template <Isa kTarget>

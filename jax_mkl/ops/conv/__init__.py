@@ -1,7 +1,7 @@
 """Convolution, its gradients, and the dense layer: a convolution with no spatial axes."""
 
 from jax_mkl.ops.conv.api import conv, conv_filter_grad, conv_input_grad, conv_transpose, dense
-from jax_mkl.ops.conv.general import conv_general_dilated
+from jax_mkl.ops.conv.lax_api import conv_general_dilated
 
 __all__ = [
     "conv",

@@ -18,7 +18,7 @@ from jax import lax
 
 from jax_mkl.core import sharding
 from jax_mkl.core.arguments import LARGEST
-from jax_mkl.core.backend import Backend, current_backend
+from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.primitive import Op
 from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route, element_count
@@ -137,7 +137,7 @@ class _Equation:
         if max(map(abs, sizes), default=0) > LARGEST:
             return f"its geometry is beyond {LARGEST}"
         if not (element_count(self.lhs) and element_count(self.rhs) and all(self.output_spatial)):
-            return _EMPTY
+            return EMPTY
         if self._splits_more_than_the_batch():
             return "it is sharded over more than its batch"
         return None
@@ -186,7 +186,7 @@ class _Equation:
 
 _PARAMS = list(_Equation.__dataclass_fields__)[2:]
 _ORDINARY_WINDOW = 125
-_EMPTY = "an operand or the result is empty"
+EMPTY = "an operand or the result is empty"
 
 
 def _channels_last(spec: Spec) -> tuple[int, ...]:
@@ -286,73 +286,3 @@ def _as_filter_grad(equation: _Equation) -> Replacement | Declined:
         return _undo(_filter_order(out_spec, geometry.filter_first), dw)
 
     return equation.replacement(primitives.filter_grad, geometry, prepare, restore, shapes)
-
-
-def conv_general_dilated(
-    lhs: Any,
-    rhs: Any,
-    window_strides: Sequence[int],
-    padding: str | Sequence[tuple[int, int]],
-    lhs_dilation: Sequence[int] | None = None,
-    rhs_dilation: Sequence[int] | None = None,
-    dimension_numbers: Any = None,
-    feature_group_count: int = 1,
-    batch_group_count: int = 1,
-    precision: lax.PrecisionLike = None,
-    preferred_element_type: Any = None,
-    out_sharding: Any = None,
-) -> jax.Array:
-    """``jax.lax.conv_general_dilated``, with the same arguments and result, on our kernels.
-
-    It fits the hook of that name in Flax's ``Conv``. What no kernel covers goes to lax.
-
-    Example:
-        >>> import jax.numpy as jnp, jax_mkl
-        >>> x, w = jnp.ones((1, 3, 8, 8)), jnp.ones((4, 3, 3, 3))
-        >>> jax_mkl.conv_general_dilated(x, w, (2, 2), "SAME").shape
-        (1, 4, 4, 4)
-    """
-    stock = partial(
-        lax.conv_general_dilated,
-        window_strides=window_strides,
-        padding=padding,
-        lhs_dilation=lhs_dilation,
-        rhs_dilation=rhs_dilation,
-        dimension_numbers=dimension_numbers,
-        feature_group_count=feature_group_count,
-        batch_group_count=batch_group_count,
-        precision=precision,
-        preferred_element_type=preferred_element_type,
-        out_sharding=out_sharding,
-    )
-    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
-    if lhs.dtype != rhs.dtype:
-        dtype = jnp.result_type(lhs, rhs)
-        lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
-    # Tracing lax leaves it to check the arguments and to put them in one form.
-    try:
-        equation = jax.make_jaxpr(stock)(lhs, rhs).eqns[-1]
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(
-            f"conv_general_dilated: lhs has shape {lhs.shape} and rhs {rhs.shape}: {error}"
-        ) from error
-    if (
-        min(
-            [*window_strides, *equation.params["lhs_dilation"], *equation.params["rhs_dilation"], 1]
-        )
-        < 1
-    ):
-        raise ValueError(
-            f"conv_general_dilated: strides and dilations must be positive, got {window_strides=}, "
-            f"{lhs_dilation=} and {rhs_dilation=}"
-        )
-    replacement = recognize(jax.typeof(lhs), jax.typeof(rhs), **equation.params)
-    if isinstance(replacement, Replacement):
-        return replacement(lhs, rhs)
-    if current_backend() == "onednn" and replacement.reason != _EMPTY:
-        raise ValueError(
-            'conv_general_dilated: backend("onednn") has no custom call for this: '
-            f"{replacement.reason}"
-        )
-    return stock(lhs, rhs)

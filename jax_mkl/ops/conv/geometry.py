@@ -63,6 +63,13 @@ class Geometry:
     def with_instance_axis(self) -> "Geometry":
         return replace(self, instance_axes=self.instance_axes + 1)
 
+    def adjoint(self) -> "Geometry":
+        """The convolution from output to input, for unit strides."""
+        axes = zip(self.window.extent, self.window.padding, strict=True)
+        padding = tuple((extent - 1 - low, extent - 1 - high) for extent, (low, high) in axes)
+        window = replace(self.window, padding=padding)
+        return replace(self, window=window, input_spatial=self.output_spatial)
+
     def adjoint_filter(self, w: jax.Array) -> jax.Array:
         """Reverse the window and swap each group's inputs with its outputs. Its own inverse."""
         first = self.instance_axes + 2 * self.filter_first

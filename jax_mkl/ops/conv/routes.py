@@ -1,82 +1,62 @@
-"""Which kernel computes each direction, or why XLA keeps it."""
+"""The custom call that computes each direction."""
 
-import enum
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
+
+import jax
+import numpy as np
 
 from jax_mkl.core.arguments import LARGEST
 from jax_mkl.core.custom_call import CustomCall, Shaped, nominal_shape
 from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route
-from jax_mkl.ops.conv import formulas
+from jax_mkl.ops.conv import costs, formulas
+from jax_mkl.ops.conv.costs import Direction, Method, Work
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.geometry import Geometry
 
 
-class Method(enum.IntEnum):
-    """The kernel that a call asks for. Exported programs store these numbers.
-
-    Where the machine that runs the call has no fast kernel of that kind, it takes one of the loops.
-    """
-
-    ONEDNN = 0
-    MATMUL = 1  # Loops that gather windows into cache-sized tiles and multiply those.
-    CHANNELWISE = 2  # Loops with whole groups in each vector: depthwise, and other thin groups.
-
-
-@dataclass(frozen=True)
-class Work:
-    """The sizes that routing goes by."""
-
-    direction: str
-    geometry: Geometry
-    instances: int
-    batch: int
-    inputs: int  # Channels of one group.
-    outputs: int
-
-    @property
-    def pixels(self) -> int:
-        return self.batch * math.prod(self.geometry.output_spatial)
-
-    @property
-    def multiplications(self) -> int:
-        weights = self.geometry.window.size * self.geometry.groups * self.inputs * self.outputs
-        return self.instances * self.pixels * weights
-
-
-def choose_method(work: Work) -> Method:
-    if work.geometry.groups > 1 and max(work.inputs, work.outputs) <= 8:
-        return Method.CHANNELWISE
-    if work.direction == "conv_filter_grad" or (work.direction == "conv_input_grad" and work.inputs < 24):
-        return Method.MATMUL
-    return Method.ONEDNN
-
-
-def objection(work: Work) -> str | None:
-    if work.geometry.rank == 0:
-        return "XLA's matmul is as fast"
-    if work.multiplications < 4096:
-        return "too small to repay a custom call"
-    return None
-
-
 def forward(*operands: Shaped, geometry: Geometry, epilogue: Epilogue) -> Route | Declined:
-    results = formulas.forward_results(*operands, geometry=geometry)
-    work = _work("conv", operands[0], results[0], geometry)
-    return _route(work, operands, results, _epilogue_attributes(epilogue))
+    (y,) = formulas.forward_results(*operands, geometry=geometry)
+    work = _work(Direction.FORWARD, operands[0], y, geometry)
+    if costs.prefers_adjoint(work):
+        return _with_adjoint_filter(operands, y, geometry, epilogue)
+    return _route(work, operands, [y], _epilogue_attributes(epilogue))
 
 
 def input_grad(*operands: Shaped, geometry: Geometry, epilogue: Epilogue) -> Route | Declined:
-    results = formulas.input_grad_results(*operands, geometry=geometry)
-    work = _work("conv_input_grad", results[0], operands[0], geometry)
-    return _route(work, operands, results, _epilogue_attributes(epilogue))
+    (dx,) = formulas.input_grad_results(*operands, geometry=geometry)
+    work = _work(Direction.INPUT_GRAD, dx, operands[0], geometry)
+    return _route(work, operands, [dx], _epilogue_attributes(epilogue))
 
 
 def filter_grad(x: Shaped, dy: Shaped, *, geometry: Geometry, bias: bool) -> Route | Declined:
-    results = formulas.filter_grad_results(x, dy, geometry=geometry, bias=bias)
-    return _route(_work("conv_filter_grad", x, dy, geometry), (x, dy), results, {"bias": bias})
+    work = _work(Direction.FILTER_GRAD, x, dy, geometry)
+    if not costs.prefers_adjoint(work):
+        results = formulas.filter_grad_results(x, dy, geometry=geometry, bias=bias)
+        return _route(work, (x, dy), results, {"bias": bias})
+    route = filter_grad(dy, x, geometry=geometry.adjoint(), bias=False)
+    if isinstance(route, Declined):
+        return route
+
+    def run(x: jax.Array, dy: jax.Array) -> list[jax.Array]:
+        dw = geometry.adjoint_filter(route.run(dy, x)[0])
+        return [dw, formulas.bias_grad(dy, geometry)] if bias else [dw]
+
+    return replace(route, run=run)
+
+
+def _with_adjoint_filter(
+    operands: Sequence[Shaped], y: Shaped, geometry: Geometry, epilogue: Epilogue
+) -> Route | Declined:
+    """Without strides, a convolution is the input gradient of its adjoint."""
+    x, w, *terms = operands
+    adjoint_w = jax.ShapeDtypeStruct(geometry.filter_shape(y.shape, x.shape), w.dtype)
+    route = input_grad(x, adjoint_w, *terms, geometry=geometry.adjoint(), epilogue=epilogue)
+    if isinstance(route, Declined):
+        return route
+    return replace(route, run=lambda x, w, *rest: route.run(x, geometry.adjoint_filter(w), *rest))
 
 
 def _epilogue_attributes(epilogue: Epilogue) -> dict[str, Any]:
@@ -84,7 +64,7 @@ def _epilogue_attributes(epilogue: Epilogue) -> dict[str, Any]:
     return terms | epilogue.activation.attributes()
 
 
-def _work(direction: str, x: Shaped, y: Shaped, geometry: Geometry) -> Work:
+def _work(direction: Direction, x: Shaped, y: Shaped, geometry: Geometry) -> Work:
     leading = geometry.leading(nominal_shape(x))
     return Work(
         direction,
@@ -99,17 +79,30 @@ def _work(direction: str, x: Shaped, y: Shaped, geometry: Geometry) -> Work:
 def _route(
     work: Work, operands: Sequence[Shaped], results: Sequence[Shaped], extra: dict[str, Any]
 ) -> Route | Declined:
-    geometry = work.geometry
-    if operands[0].dtype not in KERNEL_FLOATS:
-        return Declined(f"there is no kernel for {operands[0].dtype}")
+    geometry, dtype = work.geometry, operands[0].dtype
+    if dtype not in KERNEL_FLOATS:
+        return Declined(f"there is no kernel for {dtype}")
     if any(abs(side) > LARGEST for pair in geometry.window.padding for side in pair):
         return Declined(f"the padding is beyond {LARGEST}")
     attributes = {
         **geometry.window.attributes(),
         "groups": geometry.groups,
         "filter_first": geometry.filter_first,
-        "method": int(choose_method(work)),
         **extra,
     }
-    call = CustomCall(f"jax_mkl_{work.direction}", results, attributes, geometry.instance_axes)
-    return Route(call, call.kernel(*operands), objection(work))
+
+    def route_by(method: Method) -> Route:
+        call = CustomCall(
+            f"jax_mkl_{work.direction}",
+            results,
+            {**attributes, "method": int(method)},
+            batch_axes=geometry.instance_axes,
+        )
+        return Route(call, call.kernel(*operands), costs.objection(work))
+
+    if dtype != np.float32 and costs.suits_half_precision_units(work):
+        # Only oneDNN has kernels that multiply half types without widening them.
+        route = route_by(Method.ONEDNN)
+        if "loops" not in route.kernel and not route.kernel.endswith("in float32"):
+            return replace(route, objection=None)
+    return route_by(costs.choose_method(work))

@@ -24,6 +24,7 @@ void ParseAxes(const Call& call, const Array& x, const Array& y, Dims window, Pr
   for (int64_t i = rank - 1; i >= 0; --i) {
     Axis axis{inputs[i], outputs[i], window[i], strides[i], dilation[i], low[i]};
     Require(axis.input <= kLongestAxis, "the input is too long: ", x);
+    Require(axis.extent() <= kLargest, "a window can span at most ", kLargest, " positions");
     const int64_t slack = axis.input + low[i] + high[i] - axis.extent();
     Require(axis.output == (slack < 0 ? 0 : slack / axis.stride + 1), "the window takes ", x,
             " to another size than ", y, " on spatial axis ", i);

@@ -29,7 +29,7 @@ _LANES = 16
 # Below this many multiplications, oneDNN's few microseconds of dispatch outweigh its kernel.
 _SMALL = 1_500_000
 # And below this many, XLA's inlined code is done before a custom call has found its plan.
-_TINY = 2_000
+_TINY = 6_000
 
 
 @dataclass(frozen=True)
@@ -62,33 +62,50 @@ class Work:
 
 
 def choose_method(work: Work) -> Method:
-    widest = max(work.inputs, work.outputs)
-    if work.geometry.groups > 1 and widest <= _LANES // 2:
+    if work.geometry.groups > 1 and max(work.inputs, work.outputs) <= _LANES // 2:
         return Method.CHANNELWISE
-    if work.multiplications * max(_LANES // max(work.outputs, 1), 1) < _SMALL:
-        return Method.MATMUL
+    idle_lanes = max(_LANES // max(work.outputs, 1), 1)
+    small = work.multiplications * idle_lanes < _SMALL and work.pixels <= 512
     # oneDNN's kernels slow down with the number of ways in which a row can meet the padding.
-    if max(work.geometry.window.shape, default=1) >= 16 and work.outputs >= _LANES:
-        return Method.MATMUL
-    if work.direction is Direction.FORWARD:
-        # With few pixels the filter is best read where it lies, which only our loops do.
-        in_place = not work.geometry.filter_first and work.outputs % _LANES == 0
-        prefers_loops = in_place and work.pixels <= 192
-    elif work.direction is Direction.INPUT_GRAD:
-        # oneDNN puts the input channels in its lanes. Our loops put the whole window there.
-        prefers_loops = (
-            work.inputs < _LANES and work.taps > 1 and work.outputs >= 2 * work.inputs + 2
-        )
-    else:
-        # Gathering a window is repaid by the output channels that it is multiplied into.
-        simple = work.geometry.groups == 1 and (work.taps == 1 or work.strided)
-        prefers_loops = work.outputs >= (_LANES + 1 if simple else 3 * _LANES)
-    return Method.MATMUL if prefers_loops else Method.ONEDNN
+    long = max(work.geometry.window.shape, default=1) >= 16 and work.outputs >= _LANES
+    return Method.MATMUL if small or long or _PREFERS_LOOPS[work.direction](work) else Method.ONEDNN
+
+
+def _forward_prefers_loops(work: Work) -> bool:
+    # With few pixels the filter is best read where it lies, which only our loops do.
+    in_place = not work.geometry.filter_first and work.outputs % _LANES == 0
+    # In one dimension a window is gathered in a few long stretches, at little cost.
+    sequence = work.geometry.rank == 1 and work.taps * work.inputs >= 256 and work.outputs > _LANES
+    # So it is over an image's few channels, which oneDNN takes tap by tap.
+    stem = work.inputs <= 4 and work.taps * work.inputs >= 96 and work.outputs >= 3 * _LANES
+    return (in_place and work.pixels <= 192) or sequence or stem
+
+
+def _input_grad_prefers_loops(work: Work) -> bool:
+    # oneDNN puts the input channels in its lanes, where our loops put the whole window.
+    thin = work.inputs < _LANES and work.outputs > 2 * work.inputs + 1
+    # With strides it works on one row of one phase at a time.
+    short_rows = work.strided and work.geometry.output_spatial[-1] <= 16 and work.outputs > _LANES
+    return work.taps > 1 and (thin or short_rows)
+
+
+def _filter_grad_prefers_loops(work: Work) -> bool:
+    # Gathering a window is repaid by the output channels that it is multiplied into. oneDNN's
+    # pointwise, strided and first-layer kernels are its slowest.
+    slow = work.geometry.groups == 1 and (work.taps == 1 or work.strided or work.inputs <= 4)
+    return work.outputs > _LANES if slow else work.outputs >= 3 * _LANES
+
+
+_PREFERS_LOOPS = {
+    Direction.FORWARD: _forward_prefers_loops,
+    Direction.INPUT_GRAD: _input_grad_prefers_loops,
+    Direction.FILTER_GRAD: _filter_grad_prefers_loops,
+}
 
 
 def prefers_adjoint(work: Work) -> bool:
     """Whether to swap the roles of input and output, to fill the lanes with input channels."""
-    narrow = work.outputs <= _LANES // 2 and work.inputs >= 2 * _LANES
+    narrow = work.outputs <= 12 and work.inputs >= 2 * _LANES
     plain = work.geometry.groups == 1 and not work.strided
     return narrow and plain and work.taps > 1 and work.multiplications >= _SMALL // 8
 
@@ -99,14 +116,20 @@ def suits_half_precision_units(work: Work) -> bool:
 
 def objection(work: Work) -> str | None:
     """Why XLA should keep the work, if it should."""
-    if work.instances * work.multiplications < _TINY:
+    geometry = work.geometry
+    # XLA pays for each group as if it were the whole.
+    if work.instances * work.multiplications * geometry.groups < _TINY:
         return "too small to repay a custom call"
-    if work.geometry.rank == 0 and work.pixels < 2048:
-        return "XLA's matmul is as fast on so few rows"
-    if work.geometry.groups == work.inputs == work.outputs == work.instances == 1:
-        long = max(work.geometry.window.shape, default=1) > 64
-        if work.direction is Direction.FILTER_GRAD or (
-            long and work.direction is Direction.FORWARD
-        ):
-            return "a single channel leaves our vectors empty"
+    if geometry.rank == 0:
+        return "XLA's matmul is as fast on so few rows" if work.pixels < 2048 else None
+    if geometry.groups > 1 or work.instances > 1:
+        return None
+    if work.taps == 1 and work.pixels < 8:
+        return "XLA is as fast on so few pixels"
+    if work.taps == 1 and work.direction is Direction.FORWARD and work.outputs < _LANES:
+        return "XLA is as fast with so few output channels"
+    # XLA has a fast path of its own for one channel, though not for channels-last images.
+    images = geometry.rank > 1 and not geometry.filter_first
+    if work.inputs == work.outputs == 1 and (work.direction is Direction.FILTER_GRAD or not images):
+        return "a single channel leaves our vectors empty"
     return None

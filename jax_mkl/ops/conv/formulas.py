@@ -14,7 +14,7 @@ from jax_mkl.core.activation import Activation
 from jax_mkl.core.arguments import accumulator
 from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.routing import element_count
-from jax_mkl.ops.conv.geometry import Geometry
+from jax_mkl.ops.conv.geometry import Geometry, move_groups, swapped
 
 T = TypeVar("T")
 
@@ -150,14 +150,15 @@ def _input_grad(dy: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
             strict=True,
         )
     ]
+    # The very convolution that lax's transpose rule emits, so that XLA compiles it the same way.
     return lax.conv_general_dilated(
         _one_batch_axis(dy, geometry),
-        geometry.adjoint_filter(w),
+        lax.rev(move_groups(w, geometry.groups, *weights[:2]), weights[2:]),
         (1,) * geometry.rank,
         padding,
         lhs_dilation=window.strides,
         rhs_dilation=window.dilation,
-        dimension_numbers=lax.ConvDimensionNumbers(activations, weights, activations),
+        dimension_numbers=lax.ConvDimensionNumbers(activations, swapped(weights), activations),
         feature_group_count=geometry.groups,
         **_options(dy, geometry),
     )
@@ -168,7 +169,7 @@ def _filter_grad(x: jax.Array, dy: jax.Array, geometry: Geometry) -> jax.Array:
         batch = tuple(range(x.ndim - 1))
         return jnp.tensordot(x, dy, (batch, batch), **_options(x, geometry))
     window = geometry.window
-    activations, weights = ((spec[1], spec[0], *spec[2:]) for spec in _specs(geometry))
+    activations, weights = map(swapped, _specs(geometry))
     axes = zip(window.padding, window.slack(geometry.input_spatial), window.strides, strict=True)
     return lax.conv_general_dilated(
         _one_batch_axis(x, geometry),

@@ -25,7 +25,7 @@ from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route, element_count
 from jax_mkl.core.window import Window
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.formulas import Epilogue
-from jax_mkl.ops.conv.geometry import Geometry, fit_window, move_groups, transposed_window
+from jax_mkl.ops.conv.geometry import Geometry, fit_window, move_groups, swapped, transposed_window
 
 Spec = Sequence[int]
 
@@ -197,10 +197,6 @@ def _filter_order(spec: Spec, filter_first: bool) -> tuple[int, ...]:
     return tuple(spec) if filter_first else (*spec[2:], spec[1], spec[0])
 
 
-def _swapped(spec: Spec) -> tuple[int, ...]:
-    return (spec[1], spec[0], *spec[2:])
-
-
 def _features_lead(spec: Spec) -> bool:
     return len(spec) > 2 and sorted(spec[:2]) == [0, 1]
 
@@ -231,7 +227,7 @@ def _as_forward_or_input_grad(equation: _Equation) -> Replacement:
         if transposed:
             # The steps of lax's transpose rule, undone in reverse order.
             rhs = move_groups(lax.rev(rhs, rhs_spec[2:]), geometry.groups, *rhs_spec[:2])
-        order = _filter_order(_swapped(rhs_spec) if transposed else rhs_spec, filter_first)
+        order = _filter_order(swapped(rhs_spec) if transposed else rhs_spec, filter_first)
         return jnp.transpose(lhs, _channels_last(lhs_spec)), jnp.transpose(rhs, order)
 
     op = primitives.input_grad if transposed else primitives.forward
@@ -241,7 +237,7 @@ def _as_forward_or_input_grad(equation: _Equation) -> Replacement:
 
 def _as_filter_grad(equation: _Equation) -> Replacement | Declined:
     """Here lhs's features are the batch, and feature groups are the instances of a ``vmap``."""
-    lhs_spec, rhs_spec, out_spec = map(_swapped, equation.dimension_numbers)
+    lhs_spec, rhs_spec, out_spec = map(swapped, equation.dimension_numbers)
     lhs_channels, _, *lhs_spatial = equation.lhs_shape
     rhs_channels, batch, *rhs_spatial = equation.rhs_shape
     count = equation.feature_group_count

@@ -78,6 +78,11 @@ class Geometry:
         return jnp.swapaxes(move_groups(w, self.groups, outputs, inputs), outputs, inputs)
 
 
+def swapped(spec: Sequence[int]) -> tuple[int, ...]:
+    """lax's dimension numbers for one array, with its two axes that are not spatial exchanged."""
+    return (spec[1], spec[0], *spec[2:])
+
+
 def move_groups(w: jax.Array, groups: int, source: int, target: int) -> jax.Array:
     """Take the groups out of the axis ``source``, whose outer factor they are, into ``target``."""
     if groups == 1:

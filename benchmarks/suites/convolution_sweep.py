@@ -1,6 +1,6 @@
 """Random, realistic convolutions against stock XLA, to find where routing chooses wrongly.
 
-Rows are numbered, so a run can be taken in slices: `--rows '#1'` takes 100 to 199.
+Rows are numbered, so a run can be taken in slices: `--rows '#12' '#13'` takes 120 to 139.
 """
 
 import math

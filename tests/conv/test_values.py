@@ -43,6 +43,20 @@ def test_values_and_gradients_agree_with_lax(case, channels_first):
     assert_close(actual, jax.jit(with_gradients(partial(stock_conv, **options)))(x, w))
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_the_fallback_takes_channels_first(groups):
+    x, w = random((2, 4, 9, 8)), random((6, 4 // groups, 3, 2), 1)
+    options = {
+        "strides": (2, 1),
+        "dilation": (1, 2),
+        "groups": groups,
+        "data_format": "channels_first",
+    }
+    with jax_mkl.backend("xla"):
+        actual = run(with_gradients(partial(jax_mkl.conv, **options)), x, w)
+    assert_close(actual, jax.jit(with_gradients(partial(stock_conv, **options)))(x, w))
+
+
 def directions(case):
     """The three public functions at once, and their arguments."""
 

@@ -72,13 +72,17 @@ def choose_method(work: Work) -> Method:
 
 
 def _forward_prefers_loops(work: Work) -> bool:
+    columns = work.taps * work.inputs
     # With few pixels the filter is best read where it lies, which only our loops do.
     in_place = not work.geometry.filter_first and work.outputs % _LANES == 0
     # In one dimension a window is gathered in a few long stretches, at little cost.
-    sequence = work.geometry.rank == 1 and work.taps * work.inputs >= 256 and work.outputs > _LANES
+    sequence = work.geometry.rank == 1 and columns >= 256 and work.outputs > _LANES
     # So it is over an image's few channels, which oneDNN takes tap by tap.
-    stem = work.inputs <= 4 and work.taps * work.inputs >= 96 and work.outputs >= 3 * _LANES
-    return (in_place and work.pixels <= 192) or sequence or stem
+    stem = work.inputs <= 4 and columns >= 96
+    # A short window's time goes into writing the result, which tiles share out more evenly.
+    short = 16 <= columns <= 512 and (work.batch == 1 or (work.strided and work.taps == 1))
+    wide = work.outputs >= 3 * _LANES
+    return (in_place and work.pixels <= 192) or sequence or (wide and (stem or short))
 
 
 def _input_grad_prefers_loops(work: Work) -> bool:
@@ -105,7 +109,7 @@ _PREFERS_LOOPS = {
 
 def prefers_adjoint(work: Work) -> bool:
     """Whether to swap the roles of input and output, to fill the lanes with input channels."""
-    narrow = work.outputs <= 12 and work.inputs >= 2 * _LANES
+    narrow = work.outputs <= 12 and work.inputs >= max(_LANES, 3 * work.outputs)
     plain = work.geometry.groups == 1 and not work.strided
     return narrow and plain and work.taps > 1 and work.multiplications >= _SMALL // 8
 
@@ -126,7 +130,9 @@ def objection(work: Work) -> str | None:
         return None
     if work.taps == 1 and work.pixels < 8:
         return "XLA is as fast on so few pixels"
-    if work.taps == 1 and work.direction is Direction.FORWARD and work.outputs < _LANES:
+    # Our gradients win by less than transposing a channels-first input costs.
+    no_gain = work.direction is Direction.FORWARD or geometry.filter_first
+    if work.taps == 1 and work.outputs < _LANES and no_gain:
         return "XLA is as fast with so few output channels"
     # XLA has a fast path of its own for one channel, though not for channels-last images.
     images = geometry.rank > 1 and not geometry.filter_first

@@ -100,15 +100,22 @@ def _for_each_instance(
     return mapped(*operands[:2]).reshape(result.shape)
 
 
-def _one_batch_axis(x: jax.Array, geometry: Geometry) -> jax.Array:
-    return x.reshape(math.prod(geometry.leading(x.shape)), *x.shape[-geometry.rank - 1 :])
+def _stock_layout(x: jax.Array, geometry: Geometry) -> jax.Array:
+    """One batch axis, and the caller's own layout: XLA cancels the two transposes."""
+    x = x.reshape(math.prod(geometry.leading(x.shape)), *x.shape[-geometry.rank - 1 :])
+    return jnp.moveaxis(x, -1, 1) if geometry.filter_first else x
+
+
+def _channels_last(y: jax.Array, geometry: Geometry) -> jax.Array:
+    return jnp.moveaxis(y, 1, -1) if geometry.filter_first else y
 
 
 def _specs(geometry: Geometry) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """lax's dimension numbers for the activations and for the filter."""
     rank = geometry.rank
-    weights = range(rank + 2) if geometry.filter_first else (rank + 1, rank, *range(rank))
-    return (0, rank + 1, *range(1, rank + 1)), tuple(weights)
+    if geometry.filter_first:
+        return tuple(range(rank + 2)), tuple(range(rank + 2))
+    return (0, rank + 1, *range(1, rank + 1)), (rank + 1, rank, *range(rank))
 
 
 def _options(x: jax.Array, geometry: Geometry) -> dict[str, Any]:
@@ -123,8 +130,8 @@ def _forward(x: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
     if _is_matmul(geometry):
         return jnp.tensordot(x, w, 1, **_options(x, geometry))
     window, (activations, weights) = geometry.window, _specs(geometry)
-    return lax.conv_general_dilated(
-        _one_batch_axis(x, geometry),
+    y = lax.conv_general_dilated(
+        _stock_layout(x, geometry),
         w,
         window.strides,
         window.padding,
@@ -133,6 +140,7 @@ def _forward(x: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
         feature_group_count=geometry.groups,
         **_options(x, geometry),
     )
+    return _channels_last(y, geometry)
 
 
 def _input_grad(dy: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
@@ -151,8 +159,8 @@ def _input_grad(dy: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
         )
     ]
     # The very convolution that lax's transpose rule emits, so that XLA compiles it the same way.
-    return lax.conv_general_dilated(
-        _one_batch_axis(dy, geometry),
+    dx = lax.conv_general_dilated(
+        _stock_layout(dy, geometry),
         lax.rev(move_groups(w, geometry.groups, *weights[:2]), weights[2:]),
         (1,) * geometry.rank,
         padding,
@@ -162,6 +170,7 @@ def _input_grad(dy: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
         feature_group_count=geometry.groups,
         **_options(dy, geometry),
     )
+    return _channels_last(dx, geometry)
 
 
 def _filter_grad(x: jax.Array, dy: jax.Array, geometry: Geometry) -> jax.Array:
@@ -172,8 +181,8 @@ def _filter_grad(x: jax.Array, dy: jax.Array, geometry: Geometry) -> jax.Array:
     activations, weights = map(swapped, _specs(geometry))
     axes = zip(window.padding, window.slack(geometry.input_spatial), window.strides, strict=True)
     return lax.conv_general_dilated(
-        _one_batch_axis(x, geometry),
-        _one_batch_axis(dy, geometry),
+        _stock_layout(x, geometry),
+        _stock_layout(dy, geometry),
         window.dilation,
         [(low, high - slack % stride) for (low, high), slack, stride in axes],
         rhs_dilation=window.strides,

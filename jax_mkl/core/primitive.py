@@ -77,8 +77,10 @@ class Op:
         aligned = compat.unify_varying_axes(sharding.align(operands, counts))
         return list(self.primitive.bind(*aligned, backend=backend or current_backend(), **params))
 
-    def choose(self, *operands: Shaped, backend: Backend, **params: Any) -> Route | Declined:
-        """What a CPU runs for these operands."""
+    def choose(
+        self, *operands: Shaped, backend: Backend, partitioned: bool = False, **params: Any
+    ) -> Route | Declined:
+        """What a CPU runs for these operands, in a program that XLA may have to partition."""
         if backend == "xla":
             return Declined('backend("xla") is in force')
         if not any(map(element_count, self.results(*operands, **params))):
@@ -92,6 +94,8 @@ class Op:
             raise ValueError(
                 f'{self.name}: backend("onednn") has no custom call for this: {route.reason}'
             )
+        if isinstance(route, Route) and route.sharded and partitioned:
+            route = route.sharded
         if isinstance(route, Route) and route.objection and backend == "auto":
             return Declined(route.objection)
         return route
@@ -121,7 +125,12 @@ class Op:
         **params: Any,
     ) -> Any:
         avals: Sequence[Any] = ctx.avals_in
-        route = self.choose(*avals, backend=backend if on_cpu else "xla", **params)
+        route = self.choose(
+            *avals,
+            backend=backend if on_cpu else "xla",
+            partitioned=sharding.is_partitioned(ctx.module_context.axis_context),
+            **params,
+        )
         run = route.run if isinstance(route, Route) else partial(self.formula, **params)
         return mlir.lower_fun(sharding.left_to_compiler(run, ctx.avals_out))(ctx, *args)
 

@@ -24,6 +24,9 @@ class Route:
     kernel: str
     # Why XLA is the better choice here, if it is. Only `backend("onednn")` overrules this.
     objection: str | None = None
+    # Takes this route's place in a program that XLA splits across devices. A call with operands
+    # that the whole batch shares would otherwise make XLA gather the batch on every device.
+    sharded: "Route | None" = None
 
 
 @dataclass(frozen=True)

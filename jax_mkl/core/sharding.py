@@ -15,6 +15,14 @@ def spec_of(aval: Any) -> tuple[Any, ...]:
     return tuple(aval.sharding.spec)
 
 
+def is_partitioned(axis_context: Any) -> bool:
+    """Whether XLA will split what is being lowered across devices, as ``shard_map`` has not."""
+    if hasattr(axis_context, "manual_axes"):
+        sizes = axis_context.mesh.shape.items()
+        return any(size > 1 and name not in axis_context.manual_axes for name, size in sizes)
+    return getattr(axis_context, "num_devices", 1) > 1
+
+
 def align(operands: Sequence[Any], batch_counts: Sequence[int]) -> Sequence[Any]:
     """Shard the operands' batch axes alike, and nothing else."""
     avals = [jax.typeof(operand) for operand in operands]

@@ -3,6 +3,9 @@
 from jax_mkl._version import __version__
 from jax_mkl.core.backend import backend
 from jax_mkl.core.info import info
+from jax_mkl.ops.norm.channel_norms import batch_norm, group_norm
+from jax_mkl.ops.norm.row_norms import layer_norm, rms_norm
+from jax_mkl.ops.norm.softmax import softmax
 from jax_mkl.ops.pool.adaptive import adaptive_avg_pool, adaptive_max_pool
 from jax_mkl.ops.pool.sliding import avg_pool, l2_pool, max_pool, min_pool
 from jax_mkl.ops.pool.winners import (
@@ -18,12 +21,17 @@ __all__ = [
     "adaptive_max_pool",
     "avg_pool",
     "backend",
+    "batch_norm",
+    "group_norm",
     "info",
     "l2_pool",
+    "layer_norm",
     "max_pool",
     "max_pool_backward",
     "max_pool_forward",
     "max_pool_with_argmax",
     "max_unpool",
     "min_pool",
+    "rms_norm",
+    "softmax",
 ]

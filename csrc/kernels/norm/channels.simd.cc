@@ -1,0 +1,281 @@
+#include "kernels/norm/channels.h"
+
+#include <algorithm>
+#include <array>
+
+#include "kernels/norm/sums_simd.h"
+#include "runtime/activation_simd.h"
+
+namespace jax_mkl::norm {
+namespace {
+
+using namespace simd;
+
+template <size_t kCount>
+using Vectors = std::array<F32, kCount>;
+template <size_t kCount>
+using Pointers = std::array<const float*, kCount>;
+
+// A tile whose vectors lie across channels, as lines of `width` columns. The last may be shorter.
+struct Band {
+  Band(const ChannelShape& shape, const Tile& tile)
+      : offset(tile.offset),
+        stride(tile.fold * shape.channels * shape.inner),
+        width(tile.fold * tile.channels * tile.inner),
+        size(tile.rows * tile.channels * tile.inner) {}
+
+  int64_t offset, stride, width, size;
+};
+
+// Calls visit(channel, column, the tile's rows that the column has).
+template <class Visit>
+JAX_MKL_INLINE void ForColumns(const Tile& tile, const Visit& visit) {
+  const int64_t channels = tile.channels, inner = tile.inner;
+  const int64_t lines = tile.rows / tile.fold, rest = tile.rows % tile.fold;
+  for (int64_t row = 0; row < tile.fold; ++row) {
+    for (int64_t position = 0; position < inner; ++position) {
+      const int64_t first = row * channels * inner + position;
+      const auto count = static_cast<double>(lines + (row < rest));
+      for (int64_t channel = 0; channel < channels; ++channel) {
+        visit(channel, first + channel * inner, count);
+      }
+    }
+  }
+}
+
+// One coefficient for each column.
+[[gnu::noinline]] const float* Spread(const Tile& tile, const float* coefficients, int64_t array) {
+  const float* from = coefficients + tile.coefficient;
+  if (tile.fold == 1 && tile.inner == 1) return from;
+  float* to = tile.columns + array * kMostColumns;
+  ForColumns(tile, [&](int64_t channel, int64_t column, double) { to[column] = from[channel]; });
+  return to;
+}
+
+float* ColumnSums(const Tile& tile, int64_t sum) {
+  return tile.columns + (kColumnArrays - 1 - sum) * kMostColumns;
+}
+
+[[gnu::noinline]] void AddColumnSums(const Tile& tile, int64_t sum) {
+  const float* from = ColumnSums(tile, sum);
+  double* to = tile.sums[sum];
+  ForColumns(tile, [&](int64_t channel, int64_t column, double) { to[channel] += from[column]; });
+}
+
+// Sums, column by column, the kSums vectors that body(offset, count, coefficients) gives.
+template <size_t kSums, size_t kCount, class Body>
+JAX_MKL_INLINE void SweepBand(const Band band, const Tile& tile, const Pointers<kCount> columns,
+                              const Body body) {
+  std::array<float*, kSums> sums;
+  for (size_t sum = 0; sum != kSums; ++sum) {
+    sums[sum] = ColumnSums(tile, sum);
+    std::fill_n(sums[sum], band.width, 0.0f);
+  }
+  for (int64_t left = band.size, line = band.offset; left > 0; line += band.stride) {
+    ForVectors(std::min(left, band.width), [&](int64_t column, int count) JAX_MKL_INLINE_LAMBDA {
+      Vectors<kCount> coefficients;
+      for (size_t i = 0; i != kCount; ++i) coefficients[i] = Load(columns[i] + column, count);
+      const Vectors<kSums> terms = body(line + column, count, coefficients);
+      for (size_t sum = 0; sum != kSums; ++sum) {
+        Store(sums[sum] + column, Load(sums[sum] + column, count) + terms[sum], count);
+      }
+    });
+    left -= band.width;
+  }
+}
+
+// Calls visit(channel, the offset of a run of tile.inner elements).
+template <class Visit>
+JAX_MKL_INLINE void ForRuns(const ChannelShape shape, const Tile tile, const Visit& visit) {
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    for (int64_t channel = 0; channel < tile.channels; ++channel) {
+      visit(channel, tile.offset + (row * shape.channels + channel) * shape.inner);
+    }
+  }
+}
+
+// Runs body(offset, count, coefficients) over a tile, and sums its kSums results by channel.
+template <size_t kSums, size_t kCount, class Body>
+JAX_MKL_INLINE void Sweep(const ChannelShape& shape, const Tile& tile, Pointers<kCount> arrays,
+                          const Body body) {
+  static_assert(kSums + kCount <= kColumnArrays);
+  if (tile.fold) {
+    for (size_t i = 0; i != kCount; ++i) arrays[i] = Spread(tile, arrays[i], i);
+    SweepBand<kSums>(Band(shape, tile), tile, arrays, body);
+    for (size_t sum = 0; sum != kSums; ++sum) AddColumnSums(tile, sum);
+    return;
+  }
+  ForRuns(shape, tile, [&](int64_t channel, int64_t run) JAX_MKL_INLINE_LAMBDA {
+    Vectors<kCount> coefficients;
+    for (size_t i = 0; i != kCount; ++i) {
+      coefficients[i] = Splat(arrays[i][tile.coefficient + channel]);
+    }
+    const auto terms = [&](int64_t offset, int count) JAX_MKL_INLINE_LAMBDA {
+      return body(run + offset, count, coefficients);
+    };
+    if constexpr (kSums == 0) {
+      ForVectors(tile.inner, terms);
+    } else {
+      const auto sums = Sums<kSums>(tile.inner, terms);
+      for (size_t sum = 0; sum != kSums; ++sum) tile.sums[sum][channel] += sums[sum];
+    }
+  });
+}
+
+JAX_MKL_INLINE F32 FiniteOrZero(F32 v) { return v - v == 0.0f ? v : F32{}; }
+
+// Moves the sums of `count` values and of their squares to an origin that is `distance` lower.
+JAX_MKL_INLINE void AddMoments(double count, double distance, double sum, double squares,
+                               double& total, double& total_squares) {
+  total += sum + count * distance;
+  total_squares += squares + distance * (2 * sum + count * distance);
+}
+
+// Squares are summed in float32 about a shift, the mean of the first few values of a column or a
+// run. Those few hold enough of its variance that little cancels, whatever the mean is.
+constexpr int64_t kShiftLines = 8;
+constexpr int64_t kShiftElements = 64;
+
+template <class T>
+void BandMoments(const ChannelShape& shape, const Tile& tile, const T* x, const float* origins) {
+  const Band band(shape, tile);
+  float* shifts = tile.columns + kMostColumns;
+  const int64_t lines = std::min(kShiftLines, tile.rows / tile.fold);
+  ForVectors(band.width, [&](int64_t column, int count) JAX_MKL_INLINE_LAMBDA {
+    F32 sum{};
+    for (int64_t line = 0; line < lines; ++line) {
+      sum += Load(x + band.offset + line * band.stride + column, count);
+    }
+    Store(shifts + column, FiniteOrZero(sum * (1.0f / lines)), count);
+  });
+  SweepBand<2>(band, tile, Pointers<1>{shifts},
+               [x](int64_t at, int count, Vectors<1> shift) JAX_MKL_INLINE_LAMBDA {
+                 const F32 shifted = Load(x + at, count) - shift[0];
+                 return Vectors<2>{shifted, shifted * shifted};
+               });
+  const float *sums = ColumnSums(tile, 0), *squares = ColumnSums(tile, 1);
+  ForColumns(tile, [&](int64_t channel, int64_t column, double count) {
+    AddMoments(count, double{shifts[column]} - origins[channel], sums[column], squares[column],
+               tile.sums[0][channel], tile.sums[1][channel]);
+  });
+}
+
+template <class T>
+void RunMoments(const ChannelShape& shape, const Tile& tile, const T* x, const float* origins) {
+  const int64_t few = std::min(kShiftElements, tile.inner);
+  const float share = 1.0f / few;
+  ForRuns(shape, tile, [&](int64_t channel, int64_t run) JAX_MKL_INLINE_LAMBDA {
+    const auto [head] = Sums<1>(few, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+      return Vectors<1>{Load(x + run + at, count)};
+    });
+    const F32 shift = FiniteOrZero(Splat(head * share));
+    const auto [sum, squares] =
+        Sums<2>(tile.inner, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+          const F32 shifted = Load(x + run + at, count) - shift;
+          return Vectors<2>{shifted, shifted * shifted};
+        });
+    AddMoments(tile.inner, double{shift[0]} - origins[channel], sum, squares, tile.sums[0][channel],
+               tile.sums[1][channel]);
+  });
+}
+
+// The backward passes recompute this rather than read a mask, so all must round it alike.
+JAX_MKL_INLINE F32 Scaled(F32 centred, F32 gain, F32 bias) {
+#if JAX_MKL_ISA == 2
+  return _mm512_fmadd_ps(centred, gain, bias);
+#elif JAX_MKL_ISA == 1
+  return _mm256_fmadd_ps(centred, gain, bias);
+#else
+  return centred * gain + bias;
+#endif
+}
+
+}  // namespace
+
+template <Isa kSet>
+void ChannelLoops<kSet>::Moments(const ChannelArrays& arrays, const Tile& tile, float* kept) {
+  WithFloatType(arrays.dtype, [&]<class T>(T) {
+    const T* x = static_cast<const T*>(arrays.x);
+    float* origins = tile.columns;
+    const int64_t inner = arrays.shape.inner;
+    if (inner == 1) {
+      ForVectors(tile.channels, [&](int64_t channel, int count) JAX_MKL_INLINE_LAMBDA {
+        Store(origins + channel, FiniteOrZero(Load(x + tile.origin + channel, count)), count);
+      });
+    } else {
+      for (int64_t channel = 0; channel < tile.channels; ++channel) {
+        origins[channel] = FiniteOrZero(Load(x + tile.origin + channel * inner, 1))[0];
+      }
+    }
+    if (kept) std::copy_n(origins, tile.channels, kept + tile.coefficient);
+    (tile.fold ? BandMoments<T> : RunMoments<T>)(arrays.shape, tile, x, origins);
+  });
+}
+
+template <Isa kSet>
+void ChannelLoops<kSet>::Affine(const ChannelArrays& arrays, const Tile& tile) {
+  WithFloatType(arrays.dtype, [&]<class T>(T) {
+    const T* x = static_cast<const T*>(arrays.x);
+    const T* residual = static_cast<const T*>(arrays.residual);
+    T* y = static_cast<T*>(arrays.out);
+    WithActivation(arrays.activation, [&](auto function) {
+      Sweep<0>(arrays.shape, tile, Pointers<3>{arrays.mean, arrays.gain, arrays.bias},
+               [=](int64_t at, int count, Vectors<3> coefficients) JAX_MKL_INLINE_LAMBDA {
+                 const auto [mean, gain, bias] = coefficients;
+                 F32 input = Scaled(Load(x + at, count) - mean, gain, bias);
+                 if (residual) input += Load(residual + at, count);
+                 Store(y + at, function(input), count);
+                 return Vectors<0>{};
+               });
+    });
+  });
+}
+
+template <Isa kSet>
+void ChannelLoops<kSet>::GradSums(const ChannelArrays& arrays, const Tile& tile) {
+  WithFloatType(arrays.dtype, [&]<class T>(T) {
+    const T* x = static_cast<const T*>(arrays.x);
+    const T* dy = static_cast<const T*>(arrays.dy);
+    const T* residual = static_cast<const T*>(arrays.residual);
+    const T* y = static_cast<const T*>(arrays.y);
+    T* out = static_cast<T*>(arrays.out);
+    WithActivation(arrays.activation, [&](auto function) {
+      Sweep<2>(arrays.shape, tile, Pointers<3>{arrays.mean, arrays.gain, arrays.bias},
+               [=](int64_t at, int count, Vectors<3> coefficients) JAX_MKL_INLINE_LAMBDA {
+                 const auto [mean, gain, bias] = coefficients;
+                 const F32 centred = Load(x + at, count) - mean;
+                 F32 input = y ? Load(y + at, count) : Scaled(centred, gain, bias);
+                 if (residual) input += Load(residual + at, count);
+                 const F32 g = function.Backward(input, Load(dy + at, count));
+                 if (out) Store(out + at, g, count);
+                 return Vectors<2>{g, g * centred};
+               });
+    });
+  });
+}
+
+template <Isa kSet>
+void ChannelLoops<kSet>::InputGrad(const ChannelArrays& arrays, const Tile& tile) {
+  WithFloatType(arrays.dtype, [&]<class T>(T) {
+    const T* x = static_cast<const T*>(arrays.x);
+    const T* dy = static_cast<const T*>(arrays.dy);
+    T* dx = static_cast<T*>(arrays.out);
+    const ClampFunction clamp(arrays.activation);
+    const bool corrected = arrays.constant;
+    const Pointers<5> pointers{arrays.mean, arrays.gain, arrays.bias,
+                               corrected ? arrays.constant : arrays.bias,
+                               corrected ? arrays.slope : arrays.bias};
+    Sweep<0>(arrays.shape, tile, pointers,
+             [=](int64_t at, int count, Vectors<5> coefficients) JAX_MKL_INLINE_LAMBDA {
+               const auto [mean, gain, bias, constant, slope] = coefficients;
+               const F32 centred = Load(x + at, count) - mean;
+               const F32 g = clamp.Backward(Scaled(centred, gain, bias), Load(dy + at, count));
+               Store(dx + at, g * gain + (corrected ? centred * slope + constant : F32{}), count);
+               return Vectors<0>{};
+             });
+  });
+}
+
+template struct ChannelLoops<simd::kIsa>;
+
+}  // namespace jax_mkl::norm

@@ -1,0 +1,34 @@
+// What the normalisation targets ask of their buffers.
+#pragma once
+
+#include <algorithm>
+#include <string_view>
+
+#include "runtime/array.h"
+#include "runtime/errors.h"
+
+namespace jax_mkl::norm {
+
+inline void RequireFloats(std::string_view name, const Array& array, int64_t least_rank) {
+  Require(IsFloat(array.dtype), name, " must be float32, bfloat16 or float16, got ", array);
+  Require(array.rank() >= least_rank, name, " must have at least ", least_rank, " axes, got ",
+          array);
+}
+
+inline void* DataLike(std::string_view name, const Array& array, const Array& model) {
+  Require(array.dtype == model.dtype && array.SameShape(model), name, " must be ", model, ", got ",
+          array);
+  return array.data;
+}
+
+// `array` must be float32, with the axes `leading` and then `length` entries.
+inline float* Vectors(std::string_view name, const Array& array, Dims leading, int64_t length) {
+  const bool fits = array.dtype == DType::kF32 && array.dims.size() == leading.size() + 1 &&
+                    std::ranges::equal(array.dims.first(leading.size()), leading) &&
+                    array.dims.back() == length;
+  Require(fits, name, " must be float32 with the first ", leading.size(), " axes of x and then ",
+          length, " entries, got ", array);
+  return array.as<float>();
+}
+
+}  // namespace jax_mkl::norm

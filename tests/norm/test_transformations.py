@@ -52,7 +52,7 @@ OPS = {
     ),
 }
 each_op = pytest.mark.parametrize("name", OPS)
-X, DY = normal(0, (2, 4, 5, 6))
+X, DY = normal(0, (2, 4, 33, 6))
 SCALE = normal(1, 6)
 CHANNEL_CALLS = ["norm_moments", "norm_affine", "norm_grad_sums", "norm_input_grad"]
 CALLS = {
@@ -116,7 +116,7 @@ def test_vmap_of_gradients_is_one_call_for_each_pass(name):
         inner = jax.vmap(with_gradients(op), (None, 2, None))
         return jax.vmap(inner, (None, None, 1))
 
-    compiled = _compare(name, transform, DY, normal(2, (4, 5, 3, 6)), normal(3, (6, 2)))
+    compiled = _compare(name, transform, DY, normal(2, (4, 33, 3, 6)), normal(3, (6, 2)))
     assert sorted(targets_in(compiled)) == sorted(CALLS[name])
 
 
@@ -205,9 +205,16 @@ def test_sharded_channels(name, expected):
     assert_close(jax.jit(with_gradients(op))(*args), expected[name])
 
 
+def test_group_norm_of_few_pixels_with_its_scale_split_like_the_batch():
+    split = NamedSharding(jax.make_mesh((2,), ("n",)), P("n"))
+    args = DY[:, :3], X[:, :3], SCALE
+    ours, stock = (jax.jit(with_gradients(op)) for op in OPS["group"])
+    assert_close(ours(*jax.device_put(args, split)), stock(*args))
+
+
 @each_op
 def test_export_with_any_batch_size(name, expected):
-    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 5, 6"), np.float32)
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 33, 6"), np.float32)
     allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jax_mkl_{t}") for t in CALLS[name]]
     function = jax.jit(with_gradients(OPS[name][0]))
     exported = jax.export.export(function, disabled_checks=allowed)(x, x, SCALE)

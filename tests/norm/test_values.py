@@ -13,6 +13,7 @@ dtypes = st.sampled_from(["float32", "float32", "bfloat16", "float16"])
 activations = st.sampled_from(list(ACTIVATIONS))
 widths = st.sampled_from([1, 3, 16, 17, 35, 64, 130])
 sizes = st.lists(st.integers(1, 9), max_size=3)
+images = st.sampled_from([[7, 7], [67], [3, 4, 5], [33], [2, 3], []])
 few = settings(max_examples=settings().max_examples // 2)
 
 
@@ -37,7 +38,9 @@ class TestKernels:
         check_batch_norm(_shape(others, channels, first), dtype, first=first, **options)
 
     @few
-    @given(sizes, st.integers(1, 5), st.sampled_from([1, 2, 7]), dtypes, st.booleans(), activations)
+    @given(
+        images, st.integers(1, 5), st.sampled_from([1, 2, 7]), dtypes, st.booleans(), activations
+    )
     def test_group_norm(self, spatial, groups, size, dtype, first, activation):
         shape = _shape([2, *spatial], groups * size, first)
         check_group_norm(shape, groups, dtype, first=first, activation=activation)
@@ -89,7 +92,7 @@ def test_the_formulas(choice, dtype):
     with jax_mkl.backend(choice), jax.enable_x64(dtype == "float64"):
         check_batch_norm((8, 32, 32, 3), dtype, activation="relu6", residual=True)
         check_batch_norm((4, 5, 6), dtype, first=True, activation="relu", given=True)
-        check_group_norm((2, 6, 5, 5), 2, dtype, first=True, activation="gelu")
+        check_group_norm((2, 6, 7, 5), 2, dtype, first=True, activation="gelu")
         check_row_norm((3, 4, 5), [2, 0], dtype)
         check_row_norm((3, 4099), [1], dtype, rms=True)
         check_softmax((3, 17, 5), [1], dtype)

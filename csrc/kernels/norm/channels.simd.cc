@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/norm/sums_simd.h"
+#include "kernels/norm/sweep_simd.h"
 #include "runtime/activation_simd.h"
 
 namespace jax_mkl::norm {
@@ -41,6 +41,14 @@ JAX_MKL_INLINE void ForColumns(const Tile& tile, const Visit& visit) {
       }
     }
   }
+}
+
+// How many elements ahead the passes that sum should prefetch, so as to stay in the tile's columns.
+// Passes that only map keep the memory busy without help.
+int64_t Lookahead(const ChannelShape& shape, const Tile& tile) {
+  constexpr int64_t kElements = 1024;
+  const bool has_gaps = tile.fold && tile.channels < shape.channels;
+  return has_gaps ? RoundUp(kElements, shape.channels * shape.inner) : kElements;
 }
 
 // One coefficient for each column.
@@ -139,6 +147,7 @@ constexpr int64_t kShiftElements = 64;
 template <class T>
 void BandMoments(const ChannelShape& shape, const Tile& tile, const T* x, const float* origins) {
   const Band band(shape, tile);
+  const int64_t ahead = Lookahead(shape, tile);
   float* shifts = tile.columns + kMostColumns;
   const int64_t lines = std::min(kShiftLines, tile.rows / tile.fold);
   ForVectors(band.width, [&](int64_t column, int count) JAX_MKL_INLINE_LAMBDA {
@@ -149,7 +158,8 @@ void BandMoments(const ChannelShape& shape, const Tile& tile, const T* x, const 
     Store(shifts + column, FiniteOrZero(sum * (1.0f / lines)), count);
   });
   SweepBand<2>(band, tile, Pointers<1>{shifts},
-               [x](int64_t at, int count, Vectors<1> shift) JAX_MKL_INLINE_LAMBDA {
+               [=](int64_t at, int count, Vectors<1> shift) JAX_MKL_INLINE_LAMBDA {
+                 Prefetch(x, at + ahead);
                  const F32 shifted = Load(x + at, count) - shift[0];
                  return Vectors<2>{shifted, shifted * shifted};
                });
@@ -164,6 +174,7 @@ template <class T>
 void RunMoments(const ChannelShape& shape, const Tile& tile, const T* x, const float* origins) {
   const int64_t few = std::min(kShiftElements, tile.inner);
   const float share = 1.0f / few;
+  const int64_t ahead = Lookahead(shape, tile);
   ForRuns(shape, tile, [&](int64_t channel, int64_t run) JAX_MKL_INLINE_LAMBDA {
     const auto [head] = Sums<1>(few, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
       return Vectors<1>{Load(x + run + at, count)};
@@ -171,6 +182,7 @@ void RunMoments(const ChannelShape& shape, const Tile& tile, const T* x, const f
     const F32 shift = FiniteOrZero(Splat(head * share));
     const auto [sum, squares] =
         Sums<2>(tile.inner, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+          Prefetch(x, run + at + ahead);
           const F32 shifted = Load(x + run + at, count) - shift;
           return Vectors<2>{shifted, shifted * shifted};
         });
@@ -233,6 +245,7 @@ void ChannelLoops<kSet>::Affine(const ChannelArrays& arrays, const Tile& tile) {
 
 template <Isa kSet>
 void ChannelLoops<kSet>::GradSums(const ChannelArrays& arrays, const Tile& tile) {
+  const int64_t ahead = Lookahead(arrays.shape, tile);
   WithFloatType(arrays.dtype, [&]<class T>(T) {
     const T* x = static_cast<const T*>(arrays.x);
     const T* dy = static_cast<const T*>(arrays.dy);
@@ -243,6 +256,9 @@ void ChannelLoops<kSet>::GradSums(const ChannelArrays& arrays, const Tile& tile)
       Sweep<2>(arrays.shape, tile, Pointers<3>{arrays.mean, arrays.gain, arrays.bias},
                [=](int64_t at, int count, Vectors<3> coefficients) JAX_MKL_INLINE_LAMBDA {
                  const auto [mean, gain, bias] = coefficients;
+                 Prefetch(x, at + ahead);
+                 Prefetch(dy, at + ahead);
+                 if (y) Prefetch(y, at + ahead);
                  const F32 centred = Load(x + at, count) - mean;
                  F32 input = y ? Load(y + at, count) : Scaled(centred, gain, bias);
                  if (residual) input += Load(residual + at, count);

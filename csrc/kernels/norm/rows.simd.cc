@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "kernels/norm/sums_simd.h"
+#include "kernels/norm/sweep_simd.h"
 #include "runtime/activation_simd.h"
 
 namespace jax_mkl::norm {
@@ -21,12 +21,10 @@ struct Block {
     for (int64_t row = 0; row < rows; ++row) visit(row, offset + row * length);
   }
 
-  // Passes that work in cache ask for the next block, or memory would idle during them. The address
-  // is an integer because it may lie past the array, which a prefetch allows.
+  // Passes that work in cache ask for the next block, or memory would idle during them.
   template <class T>
   JAX_MKL_INLINE void FetchNext(const T* element) const {
-    const uintptr_t next = reinterpret_cast<uintptr_t>(element) + rows * length * sizeof(T);
-    __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+    Prefetch(element, rows * length);
   }
 };
 

@@ -116,7 +116,11 @@ def _normalize_jvp(norm: ChannelNorm, primals: Any, tangents: Any) -> Any:
     extra = [y if from_output else residual] if keeps_g and residual is not None else []
     if residual is not None and not isinstance(dresidual, SymbolicZero):
         term += dresidual
-    options = {"activation": activation, "keeps_g": keeps_g, "from_output": from_output}
+    options: dict[str, Any] = {
+        "activation": activation,
+        "keeps_g": keeps_g,
+        "from_output": from_output,
+    }
     (dy,) = _close_tangent(term, constant, slope, *point, *extra, **options, **shared)
     return (y, mean, var), (dy, dmean, dvar)
 

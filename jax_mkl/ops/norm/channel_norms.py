@@ -1,5 +1,6 @@
 """Batch norm and group norm."""
 
+import math
 from collections.abc import Hashable
 from functools import partial
 from typing import Any
@@ -9,12 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_mkl.core import sharding
 from jax_mkl.core.activation import ActivationLike, parse_activation
 from jax_mkl.core.arguments import accumulator, integer, parse_data_format, real_array
 from jax_mkl.core.backend import current_backend
-from jax_mkl.ops.norm import arguments
+from jax_mkl.core.custom_call import nominal_shape
+from jax_mkl.ops.norm import arguments, thresholds
 from jax_mkl.ops.norm.channel_chain import ChannelNorm, normalize
 from jax_mkl.ops.norm.channel_passes import Channels
+from jax_mkl.ops.norm.row_primitives import RowNorm, row_norm
+from jax_mkl.ops.norm.rows import Rows
 
 
 def batch_norm(
@@ -63,9 +68,8 @@ def batch_norm(
     batch_rank, within = _parse_channels(op, data_format, x.shape)
     channels = Channels(batch_rank + within.before, within.after, batch_rank)
     if (mean is None) != (var is None):
-        raise ValueError(
-            f"{op}: mean and var must be given together, got only {'mean' if var is None else 'var'}"
-        )
+        given = "mean" if var is None else "var"
+        raise ValueError(f"{op}: mean and var must be given together, got only {given}")
     shape = channels.statistic(x).shape
     named = {"scale": scale, "bias": bias, "mean": mean, "var": var}
     scale, bias, mean, var = (
@@ -132,6 +136,9 @@ def group_norm(
         current_backend(),
         group_size=count // groups,
     )
+    pixels = math.prod(nominal_shape(x)[axis] for axis in channels.reduced_axes(x))
+    if count and pixels < thresholds.FEWEST_PER_EXAMPLE_CHANNEL:
+        return _groups_as_rows(norm, result, x, scale, bias)
     return _channel_norm(norm, result, x, scale, bias)[0]
 
 
@@ -175,9 +182,42 @@ def _channel_norm(
     x = x.astype(arguments.working_dtype(result, x, residual))
     if residual is not None:
         residual = jnp.broadcast_to(residual.astype(x.dtype), x.shape)
-    *problems, count = norm.channels.statistic(x).shape
-    shape = (*[1] * len(problems), count)
-    fill = partial(arguments.filled, shape=shape, dtype=accumulator(x.dtype))
+    fill = partial(_per_channel, norm.channels, x)
     given = None if mean is None else (fill(mean, 0), fill(var, 1))
     y, *moments = normalize(norm, x, fill(scale, 1), fill(bias, 0), residual, given)
     return y.astype(result), moments[0], moments[1]
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _groups_as_rows(
+    norm: ChannelNorm,
+    result: np.dtype,
+    x: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+) -> jax.Array:
+    """Group norm as a layer norm of each group, for channels too small to be taken one by one."""
+    channels = norm.channels
+    wide = accumulator(arguments.working_dtype(result, x))
+    (x,) = sharding.align([x.astype(wide)], [channels.problem_rank(x)])
+    axis = x.ndim - 1 - channels.after
+    groups = (x.shape[axis] // norm.group_size, norm.group_size)
+    grouped = x.reshape(*x.shape[:axis], *groups, *x.shape[axis + 1 :])
+    inside = range(-1 - channels.after, 0)
+    rows = Rows((*range(inside.start - 1 - channels.before, inside.start - 1), *inside))
+    ones = jnp.ones(rows.feature_shape(grouped), wide)
+    (unit,) = row_norm(
+        grouped, ones, 0 * ones, norm=RowNorm(rows, norm.epsilon, True), backend=norm.backend
+    )
+    y = unit.reshape(x.shape) * channels.spread(_per_channel(channels, x, scale, 1), x)
+    y += channels.spread(_per_channel(channels, x, bias, 0), x)
+    return norm.activation(y).astype(result)
+
+
+def _per_channel(
+    channels: Channels, x: jax.Array, values: jax.Array | None, default: float
+) -> jax.Array:
+    """In the dtype and rank of the statistics, and whole on every device."""
+    statistic = channels.statistic(x)
+    shape = (*[1] * channels.problem_rank(x), statistic.shape[-1])
+    return sharding.align([arguments.filled(values, default, shape, statistic.dtype)], [0])[0]

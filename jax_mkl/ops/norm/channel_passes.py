@@ -201,9 +201,8 @@ def _pass(
 def _objection(x: Shaped, channels: Channels) -> str | None:
     shape = nominal_shape(x)
     first, channel = channels.problem_rank(x), len(shape) - 1 - channels.after
-    return thresholds.channel_objection(
-        math.prod(shape), math.prod(shape[first:channel]), math.prod(shape[channel + 1 :])
-    )
+    runs, length = math.prod(shape[first:channel]), math.prod(shape[channel + 1 :])
+    return thresholds.channel_objection(x, runs, length, by_example=first > 0)
 
 
 def channel_op(

@@ -56,7 +56,7 @@ def _route(target: str, *operands: Shaped, rows: Rows) -> Route | Declined:
     return Route(
         lambda *arrays: [rows.restore(call(*map(rows.flatten, arrays))[0], x)],
         call.kernel(*map(rows.flat, operands)),
-        thresholds.row_objection(x, rows),
+        thresholds.row_objection(x, rows, shortest=2),
     )
 
 

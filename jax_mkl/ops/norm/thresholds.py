@@ -1,34 +1,43 @@
 """Where XLA is as fast as the normalisation kernels. Each function gives the reason, or None."""
 
+from jax_mkl.core import native
 from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.routing import element_count
 from jax_mkl.ops.norm.rows import Rows
 
-_FEWEST_ELEMENTS = 4096
+_FEWEST_IN_ROWS = 8192
+_FEWEST_IN_CHANNELS = 16384
 _FEWEST_PER_CHANNEL = 16
-_SHORTEST_ROW = 8
+# Statistics of each example's channels have yet to be merged, which costs as much again.
+FEWEST_PER_EXAMPLE_CHANNEL = 32
+_SHORTEST_RUN = 16
+_LONG_ROW = 32768
 _FEWEST_ROWS_PER_EXAMPLE = 8
 
 
-def _size_objection(elements: int) -> str | None:
-    return f"{elements} elements do not pay for a call" if elements < _FEWEST_ELEMENTS else None
+def _size_objection(x: Shaped, fewest: int) -> str | None:
+    count = element_count(x)
+    return f"{count} elements do not pay for a call" if count < fewest else None
 
 
-def channel_objection(elements: int, rows: int, inner: int) -> str | None:
-    """A channel has ``rows`` runs of ``inner`` contiguous elements."""
-    if rows * inner < _FEWEST_PER_CHANNEL:
-        return f"{rows * inner} elements do not pay for a channel's own statistics"
-    return _size_objection(elements)
+def channel_objection(x: Shaped, runs: int, length: int, *, by_example: bool) -> str | None:
+    """A channel has ``runs`` runs of ``length`` contiguous elements."""
+    if runs * length < (FEWEST_PER_EXAMPLE_CHANNEL if by_example else _FEWEST_PER_CHANNEL):
+        return f"{runs * length} elements do not pay for a channel's own statistics"
+    if runs < length < _SHORTEST_RUN:
+        return f"runs of {length} do not fill a vector, and {runs} are too few to lay side by side"
+    return _size_objection(x, _FEWEST_IN_CHANNELS)
 
 
-def row_objection(x: Shaped, rows: Rows) -> str | None:
+def row_objection(x: Shaped, rows: Rows, shortest: int = 4) -> str | None:
     if not rows.are_contiguous:
-        return (
-            "the kernel needs the normalised axes last, and two transposes cost more than it saves"
-        )
-    if (length := rows.nominal_length(x)) < _SHORTEST_ROW:
+        return "the kernel needs the normalised axes last, which would take two transposes"
+    length = rows.nominal_length(x)
+    if length < shortest:
         return f"rows of {length} do not fill a vector"
-    return _size_objection(element_count(x))
+    if length >= _LONG_ROW and element_count(x) < 2 * native.usable_cores() * length:
+        return "the kernel gives each thread whole rows, and there are too few"
+    return _size_objection(x, _FEWEST_IN_ROWS)
 
 
 def example_objection(rows: int) -> str | None:

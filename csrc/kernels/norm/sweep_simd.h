@@ -1,4 +1,4 @@
-// Reductions along contiguous elements.
+// Streaming through contiguous elements, and reducing them.
 #pragma once
 
 #include <algorithm>
@@ -9,6 +9,13 @@
 
 namespace jax_mkl::simd {
 namespace {
+
+// Into the second-level cache. `index` may lie past the array, so the address is an integer.
+template <class T>
+JAX_MKL_INLINE void Prefetch(const T* array, int64_t index) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
 
 template <int kDistance, int... kLane>
 JAX_MKL_INLINE F32 SwapLanes(F32 v, std::integer_sequence<int, kLane...>) {

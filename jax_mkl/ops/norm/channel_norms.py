@@ -137,7 +137,7 @@ def group_norm(
         group_size=count // groups,
     )
     pixels = math.prod(nominal_shape(x)[axis] for axis in channels.reduced_axes(x))
-    if count and pixels < thresholds.FEWEST_PER_EXAMPLE_CHANNEL:
+    if count and pixels < thresholds.FEWEST_PER_CHANNEL:
         return _groups_as_rows(norm, result, x, scale, bias)
     return _channel_norm(norm, result, x, scale, bias)[0]
 

@@ -202,7 +202,7 @@ def _objection(x: Shaped, channels: Channels) -> str | None:
     shape = nominal_shape(x)
     first, channel = channels.problem_rank(x), len(shape) - 1 - channels.after
     runs, length = math.prod(shape[first:channel]), math.prod(shape[channel + 1 :])
-    return thresholds.channel_objection(x, runs, length, by_example=first > 0)
+    return thresholds.channel_objection(x, runs, length)
 
 
 def channel_op(

@@ -7,9 +7,7 @@ from jax_mkl.ops.norm.rows import Rows
 
 _FEWEST_IN_ROWS = 8192
 _FEWEST_IN_CHANNELS = 16384
-_FEWEST_PER_CHANNEL = 16
-# Statistics of each example's channels have yet to be merged, which costs as much again.
-FEWEST_PER_EXAMPLE_CHANNEL = 32
+FEWEST_PER_CHANNEL = 16
 _SHORTEST_RUN = 16
 _LONG_ROW = 32768
 _FEWEST_ROWS_PER_EXAMPLE = 8
@@ -20,9 +18,9 @@ def _size_objection(x: Shaped, fewest: int) -> str | None:
     return f"{count} elements do not pay for a call" if count < fewest else None
 
 
-def channel_objection(x: Shaped, runs: int, length: int, *, by_example: bool) -> str | None:
+def channel_objection(x: Shaped, runs: int, length: int) -> str | None:
     """A channel has ``runs`` runs of ``length`` contiguous elements."""
-    if runs * length < (FEWEST_PER_EXAMPLE_CHANNEL if by_example else _FEWEST_PER_CHANNEL):
+    if runs * length < FEWEST_PER_CHANNEL:
         return f"{runs * length} elements do not pay for a channel's own statistics"
     if runs < length < _SHORTEST_RUN:
         return f"runs of {length} do not fill a vector, and {runs} are too few to lay side by side"

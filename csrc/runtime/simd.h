@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "runtime/array.h"
 #include "runtime/isa.h"
@@ -265,6 +266,22 @@ JAX_MKL_INLINE V Permute(V low, V high, I32 index) {
   }
   return picked;
 #endif
+}
+
+template <int kDistance, class V, int... kLane>
+JAX_MKL_INLINE V SwapLanes(V v, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(v, v, (kLane ^ kDistance)...);
+}
+
+// All lanes combined into one number.
+template <int kDistance = kLanes / 2, class V, class Combine>
+JAX_MKL_INLINE auto FoldLanes(V v, const Combine& combine) {
+  if constexpr (kDistance == 0) {
+    return v[0];
+  } else {
+    const V swapped = SwapLanes<kDistance>(v, std::make_integer_sequence<int, kLanes>());
+    return FoldLanes<kDistance / 2>(combine(v, swapped), combine);
+  }
 }
 
 JAX_MKL_INLINE bool Any(I32 mask) {

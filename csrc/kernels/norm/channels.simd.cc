@@ -43,8 +43,7 @@ JAX_MKL_INLINE void ForColumns(const Tile& tile, const Visit& visit) {
   }
 }
 
-// How many elements ahead the passes that sum should prefetch, so as to stay in the tile's columns.
-// Passes that only map keep the memory busy without help.
+// How many elements ahead to prefetch, so as to stay in the tile's columns.
 int64_t Lookahead(const ChannelShape& shape, const Tile& tile) {
   constexpr int64_t kElements = 1024;
   const bool has_gaps = tile.fold && tile.channels < shape.channels;
@@ -159,7 +158,7 @@ void BandMoments(const ChannelShape& shape, const Tile& tile, const T* x, const 
   });
   SweepBand<2>(band, tile, Pointers<1>{shifts},
                [=](int64_t at, int count, Vectors<1> shift) JAX_MKL_INLINE_LAMBDA {
-                 Prefetch(x, at + ahead);
+                 PrefetchElement(x, at + ahead);
                  const F32 shifted = Load(x + at, count) - shift[0];
                  return Vectors<2>{shifted, shifted * shifted};
                });
@@ -182,7 +181,7 @@ void RunMoments(const ChannelShape& shape, const Tile& tile, const T* x, const f
     const F32 shift = FiniteOrZero(Splat(head * share));
     const auto [sum, squares] =
         Sums<2>(tile.inner, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
-          Prefetch(x, run + at + ahead);
+          PrefetchElement(x, run + at + ahead);
           const F32 shifted = Load(x + run + at, count) - shift;
           return Vectors<2>{shifted, shifted * shifted};
         });
@@ -226,6 +225,7 @@ void ChannelLoops<kSet>::Moments(const ChannelArrays& arrays, const Tile& tile, 
 
 template <Isa kSet>
 void ChannelLoops<kSet>::Affine(const ChannelArrays& arrays, const Tile& tile) {
+  const int64_t ahead = Lookahead(arrays.shape, tile);
   WithFloatType(arrays.dtype, [&]<class T>(T) {
     const T* x = static_cast<const T*>(arrays.x);
     const T* residual = static_cast<const T*>(arrays.residual);
@@ -234,8 +234,10 @@ void ChannelLoops<kSet>::Affine(const ChannelArrays& arrays, const Tile& tile) {
       Sweep<0>(arrays.shape, tile, Pointers<3>{arrays.mean, arrays.gain, arrays.bias},
                [=](int64_t at, int count, Vectors<3> coefficients) JAX_MKL_INLINE_LAMBDA {
                  const auto [mean, gain, bias] = coefficients;
+                 PrefetchElement(x, at + ahead);
                  F32 input = Scaled(Load(x + at, count) - mean, gain, bias);
                  if (residual) input += Load(residual + at, count);
+                 PrefetchElement(y, at + ahead);
                  Store(y + at, function(input), count);
                  return Vectors<0>{};
                });
@@ -256,9 +258,9 @@ void ChannelLoops<kSet>::GradSums(const ChannelArrays& arrays, const Tile& tile)
       Sweep<2>(arrays.shape, tile, Pointers<3>{arrays.mean, arrays.gain, arrays.bias},
                [=](int64_t at, int count, Vectors<3> coefficients) JAX_MKL_INLINE_LAMBDA {
                  const auto [mean, gain, bias] = coefficients;
-                 Prefetch(x, at + ahead);
-                 Prefetch(dy, at + ahead);
-                 if (y) Prefetch(y, at + ahead);
+                 PrefetchElement(x, at + ahead);
+                 PrefetchElement(dy, at + ahead);
+                 if (y) PrefetchElement(y, at + ahead);
                  const F32 centred = Load(x + at, count) - mean;
                  F32 input = y ? Load(y + at, count) : Scaled(centred, gain, bias);
                  if (residual) input += Load(residual + at, count);
@@ -272,6 +274,7 @@ void ChannelLoops<kSet>::GradSums(const ChannelArrays& arrays, const Tile& tile)
 
 template <Isa kSet>
 void ChannelLoops<kSet>::InputGrad(const ChannelArrays& arrays, const Tile& tile) {
+  const int64_t ahead = Lookahead(arrays.shape, tile);
   WithFloatType(arrays.dtype, [&]<class T>(T) {
     const T* x = static_cast<const T*>(arrays.x);
     const T* dy = static_cast<const T*>(arrays.dy);
@@ -284,8 +287,11 @@ void ChannelLoops<kSet>::InputGrad(const ChannelArrays& arrays, const Tile& tile
     Sweep<0>(arrays.shape, tile, pointers,
              [=](int64_t at, int count, Vectors<5> coefficients) JAX_MKL_INLINE_LAMBDA {
                const auto [mean, gain, bias, constant, slope] = coefficients;
+               PrefetchElement(x, at + ahead);
+               PrefetchElement(dy, at + ahead);
                const F32 centred = Load(x + at, count) - mean;
                const F32 g = clamp.Backward(Scaled(centred, gain, bias), Load(dy + at, count));
+               PrefetchElement(dx, at + ahead);
                Store(dx + at, g * gain + (corrected ? centred * slope + constant : F32{}), count);
                return Vectors<0>{};
              });

@@ -24,7 +24,7 @@ struct Block {
   // Passes that work in cache ask for the next block, or memory would idle during them.
   template <class T>
   JAX_MKL_INLINE void FetchNext(const T* element) const {
-    Prefetch(element, rows * length);
+    PrefetchElement(element, rows * length);
   }
 };
 

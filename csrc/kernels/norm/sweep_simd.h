@@ -3,33 +3,16 @@
 
 #include <algorithm>
 #include <array>
-#include <utility>
 
 #include "runtime/simd.h"
 
 namespace jax_mkl::simd {
 namespace {
 
-// Into the second-level cache. `index` may lie past the array, so the address is an integer.
+// `index` may lie past the array.
 template <class T>
-JAX_MKL_INLINE void Prefetch(const T* array, int64_t index) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(T);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
-
-template <int kDistance, int... kLane>
-JAX_MKL_INLINE F32 SwapLanes(F32 v, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(v, v, (kLane ^ kDistance)...);
-}
-
-template <int kDistance = kLanes / 2, class Combine>
-JAX_MKL_INLINE float FoldLanes(F32 v, const Combine& combine) {
-  if constexpr (kDistance == 0) {
-    return v[0];
-  } else {
-    const F32 swapped = SwapLanes<kDistance>(v, std::make_integer_sequence<int, kLanes>());
-    return FoldLanes<kDistance / 2>(combine(v, swapped), combine);
-  }
+JAX_MKL_INLINE void PrefetchElement(const T* array, int64_t index) {
+  Prefetch(array, index * sizeof(T));
 }
 
 // Each of the kCount sums over [0, size) of terms(offset, count), which gives kCount vectors.

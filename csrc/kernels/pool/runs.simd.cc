@@ -5,16 +5,6 @@
 namespace jax_mkl::pool {
 namespace {
 
-// Every lane becomes the combination of all.
-template <class V, class Combine>
-JAX_MKL_INLINE V FoldLanes(V v, const Combine& combine) {
-#pragma GCC unroll 4
-  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    v = combine(v, Permute(v, v, Iota() ^ distance));
-  }
-  return v;
-}
-
 // Calls body(for_runs, output position, cursor, column) for each output of a tile.
 // for_runs(visit) calls visit(data, offset in the window, count) for each vector of the window.
 template <class T, class Body>
@@ -62,7 +52,7 @@ void ExtremeTile(const Problem& problem, const Buffers& buffers, Bounds bounds, 
           best = v > best ? v : best;
         });
         best = Any(has_nan) ? Splat(std::numeric_limits<float>::quiet_NaN())
-                            : FoldLanes(best, [](F32 a, F32 b) { return a > b ? a : b; });
+                            : Splat(FoldLanes(best, [](F32 a, F32 b) { return a > b ? a : b; }));
         U32 first = (U32)Splat(kNoWinner);
         if constexpr (kTracks) {
           for_runs([&](const T* data, uint32_t offset, int count) JAX_MKL_INLINE_LAMBDA {
@@ -71,7 +61,7 @@ void ExtremeTile(const Problem& problem, const Buffers& buffers, Bounds bounds, 
                 (Iota() < count) & ((v == best) | (v != v)) ? (U32)Iota() + offset : ~U32{};
             first = here < first ? here : first;
           });
-          first = FoldLanes(first, [](U32 a, U32 b) { return a < b ? a : b; });
+          first = Splat(FoldLanes(first, [](U32 a, U32 b) { return a < b ? a : b; }));
         }
         output.Put(out, best, (I32)first, 1);
       });
@@ -88,7 +78,7 @@ void MeanTile(const Problem& problem, const Buffers& buffers, Bounds bounds, Til
                    const int64_t divisor = problem.Divisor(problem.depth, at.depth) *
                                            problem.Divisor(problem.height, at.height) *
                                            problem.Divisor(problem.width, column);
-                   const float mean = FoldLanes(sum, [](F32 a, F32 b) { return a + b; })[0] /
+                   const float mean = FoldLanes(sum, [](F32 a, F32 b) { return a + b; }) /
                                       static_cast<float>(divisor);
                    Store(static_cast<T*>(buffers.small) + out,
                          Clamp(Splat(mean), Splat(bounds.low), Splat(bounds.high)), 1);

@@ -33,13 +33,12 @@ def initial_parameters() -> Parameters:
 
 
 def network(parameters: Parameters, x: Array) -> Array:
-    """Logits of 8x8x1 images: twice convolution, max-pool and ReLU, then a dense layer."""
+    """Logits of 8x8x1 images: twice convolution, norm, max-pool and ReLU, then a dense layer."""
     *convolutions, (dense_w, dense_b) = parameters
-    layouts = ("NHWC", "HWIO", "NHWC")
     for w, b in convolutions:
-        x = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=layouts)
-        x = jax_mkl.max_pool(x + b, 2, strides=2, activation="relu")
-    return x.reshape(len(x), -1) @ dense_w + dense_b
+        x = jax_mkl.group_norm(jax_mkl.conv(x, w, b), 8)
+        x = jax_mkl.max_pool(x, 2, strides=2, activation="relu")
+    return jax_mkl.dense(x.reshape(len(x), -1), dense_w, dense_b)
 
 
 def cross_entropy(parameters: Parameters, images: Array, labels: Array) -> Array:

@@ -52,6 +52,9 @@ class Op:
     # (used, **params) -> the params of a cheaper op that gives only the first results, among them
     # all that are `used`.
     prune: Callable[..., Params] | None = None
+    # (op, devices, first operand, **params) -> a function of the operands that binds the op in a
+    # form that XLA can split across those devices, or None. Gets `backend`.
+    split: Callable[..., Callable[..., Sequence[jax.Array]] | None] | None = None
 
     primitive: Primitive = field(init=False)
 
@@ -125,13 +128,13 @@ class Op:
         **params: Any,
     ) -> Any:
         avals: Sequence[Any] = ctx.avals_in
+        devices = sharding.device_count(ctx.module_context.axis_context)
         route = self.choose(
-            *avals,
-            backend=backend if on_cpu else "xla",
-            partitioned=sharding.is_partitioned(ctx.module_context.axis_context),
-            **params,
+            *avals, backend=backend if on_cpu else "xla", partitioned=devices > 1, **params
         )
         run = route.run if isinstance(route, Route) else partial(self.formula, **params)
+        if isinstance(route, Route) and self.split and devices > 1:
+            run = self.split(self, devices, avals[0], backend=backend, **params) or run
         return mlir.lower_fun(sharding.left_to_compiler(run, ctx.avals_out))(ctx, *args)
 
     def _linear_jvp(

@@ -3,6 +3,7 @@
 Batch axes keep their sharding. All other axes are made whole before an op sees them.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,12 +16,16 @@ def spec_of(aval: Any) -> tuple[Any, ...]:
     return tuple(aval.sharding.spec)
 
 
-def is_partitioned(axis_context: Any) -> bool:
-    """Whether XLA will split what is being lowered across devices, as ``shard_map`` has not."""
+def device_count(axis_context: Any) -> int:
+    """How many devices XLA will split what is being lowered across, beyond ``shard_map``'s."""
     if hasattr(axis_context, "manual_axes"):
         sizes = axis_context.mesh.shape.items()
-        return any(size > 1 and name not in axis_context.manual_axes for name, size in sizes)
-    return getattr(axis_context, "num_devices", 1) > 1
+        return math.prod(size for name, size in sizes if name not in axis_context.manual_axes)
+    return getattr(axis_context, "num_devices", 1)
+
+
+def is_partitioned(axis_context: Any) -> bool:
+    return device_count(axis_context) > 1
 
 
 def align(operands: Sequence[Any], batch_counts: Sequence[int]) -> Sequence[Any]:

@@ -183,7 +183,10 @@ def test_sharded_jit(onednn, axis_type, conv, argnums):
     mesh = jax.make_mesh((4,), ("data",), (axis_type,))
     operands = jax.device_put(OPERANDS, tuple(NamedSharding(mesh, spec) for spec in SPECS))
     with jax.set_mesh(mesh):
-        actual = run(gradient_of(layer_of(conv), argnums), *operands)
+        compiled = jax.jit(gradient_of(layer_of(conv), argnums)).lower(*operands).compile()
+        actual = compiled(*operands)
+    assert targets_in(compiled)
+    assert "all-gather" not in compiled.as_text()
     assert_close(actual, jax.jit(gradient_of(layer_of(stock_conv), argnums))(*OPERANDS))
 
 

@@ -20,7 +20,7 @@ from jax_mkl.core.activation import Activation
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.primitive import Op, mapped_axis_first, zero_tangent
-from jax_mkl.ops.conv import formulas, routes
+from jax_mkl.ops.conv import formulas, routes, shards
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.geometry import Geometry
 
@@ -162,6 +162,7 @@ forward = Op(
     jvp=partial(_jvp, False),
     transpose=partial(_transpose, False),
     batch=partial(_batch, False),
+    split=shards.split_filtering,
 )
 
 input_grad = Op(
@@ -173,6 +174,7 @@ input_grad = Op(
     jvp=partial(_jvp, True),
     transpose=partial(_transpose, True),
     batch=partial(_batch, True),
+    split=shards.split_filtering,
 )
 
 
@@ -220,5 +222,6 @@ filter_grad = Op(
     jvp=_filter_grad_jvp,
     transpose=_filter_grad_transpose,
     batch=_filter_grad_batch,
+    split=shards.split_filter_grad,
     prune=lambda used, geometry, bias: {"geometry": geometry, "bias": bias and used[1]},
 )

@@ -141,3 +141,8 @@ def test_empty_arrays(onednn, shape):
     assert y.shape == dx.shape == shape
     np.testing.assert_array_equal(mean, np.full(shape[-1], NAN))
     np.testing.assert_array_equal(dscale, np.zeros(shape[-1]))
+
+
+def test_a_channel_may_have_more_elements_than_int32_counts():
+    x = jax.ShapeDtypeStruct((2**16, 2**16, 1), np.float32)
+    assert jax.eval_shape(jax.grad(lambda x: jax_mkl.batch_norm(x)[0].sum()), x).shape == x.shape

@@ -154,14 +154,15 @@ def test_eager(name, expected):
     assert_close(with_gradients(OPS[name][0])(DY, X, SCALE), expected[name])
 
 
-def test_a_named_vmap_axis_is_the_batch(expected):
+@pytest.mark.parametrize("staged", [lambda f: f, jax.jit], ids=["direct", "inside jit"])
+def test_a_named_vmap_axis_is_the_batch(staged, expected):
     def example(x, scale):
         y, mean, var = jax_mkl.batch_norm(
             x.T, scale, scale, residual=x.T, activation="relu", axis_name="n", data_format="NCW"
         )
         return y.T + mean * var
 
-    function = with_gradients(jax.vmap(example, (0, None), axis_name="n"))
+    function = with_gradients(staged(jax.vmap(example, (0, None), axis_name="n")))
     compiled = jax.jit(function).lower(DY, X, SCALE).compile()
     assert targets_in(compiled) == CHANNEL_CALLS
     assert_close(compiled(DY, X, SCALE), expected["batch"])
@@ -176,6 +177,25 @@ def test_shard_map(name, check_vma, expected):
     compiled = jax.jit(function).lower(DY, X, SCALE).compile()
     assert targets_in(compiled) == CALLS[name]
     assert_close(compiled(DY, X, SCALE), expected[name])
+
+
+@pytest.mark.parametrize("name", ["batch", "group"])
+def test_shard_map_over_the_parameters_alone(name):
+    mesh = jax.make_mesh((2,), ("n",), axis_types=(AxisType.Auto,))
+
+    def transform(op):
+        specs = {"in_specs": (P(), P("n")), "out_specs": P("n")}
+        return with_gradients(jax.shard_map(op, mesh=mesh, **specs))
+
+    _compare(name, transform, normal(2, (8, 33, 6)), X, normal(1, 12))
+
+
+def test_a_residual_may_be_split_unlike_the_input():
+    mesh = jax.make_mesh((2,), ("n",))
+    function = jax.jit(with_gradients(lambda x, r: jax_mkl.batch_norm(x, residual=r)[0]))
+    splits = [NamedSharding(mesh, spec) for spec in (P("n"), P("n"), P(None, None, "n"))]
+    stock = jax.jit(with_gradients(lambda x, r: _standardized(x, (0, 1)) + r))
+    assert_close(function(*jax.device_put([DY, X, DY], splits)), stock(DY, X, DY))
 
 
 @each_op

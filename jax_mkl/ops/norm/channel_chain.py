@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jax_mkl.core import compat
 from jax_mkl.core.activation import Activation
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import Shaped
@@ -33,14 +34,16 @@ class ChannelNorm:
     epsilon: float
     activation: Activation
     backend: Backend
-    # What shares statistics: neighbouring channels, and the entries of named axes.
+    # What shares statistics: neighbouring channels, and the entries of named axes, with their sizes.
     group_size: int = 1
-    axis_names: tuple[Hashable, ...] = ()
+    named_axes: tuple[tuple[Hashable, int], ...] = ()
 
     def average(self, values: jax.Array) -> jax.Array:
         """For each channel, the mean of ``values`` over all that shares its statistics."""
-        if self.axis_names:
-            values = lax.pmean(values, self.axis_names)
+        if self.named_axes:
+            # For `grad(jit(vmap(f)))`, JAX traces the derivative once the names are out of scope.
+            with compat.named_axes(self.named_axes):
+                values = lax.pmean(values, tuple(name for name, _ in self.named_axes))
         if self.group_size <= 1:
             return values
         *problems, count = values.shape
@@ -60,7 +63,7 @@ def normalize(
     """Gives ``(y, mean, var)``. ``scale`` and ``bias`` have axes of size 1 for the problems."""
     shared: dict[str, Any] = {"channels": norm.channels, "backend": norm.backend}
     mean, var = given or passes.moments(x, **shared)
-    if not given and (norm.axis_names or norm.group_size > 1):
+    if not given and (norm.named_axes or norm.group_size > 1):
         mean, var = passes.merge_moments(mean, var, norm.average)
     gain = scale * lax.rsqrt(var + norm.epsilon)
     bias = _broadcast_like(bias, gain)
@@ -103,11 +106,17 @@ def _normalize_jvp(norm: ChannelNorm, primals: Any, tangents: Any) -> Any:
         term, sums = jnp.zeros_like(x), [jnp.zeros_like(mean)] * 2
     else:
         clamp = Activation() if keeps_g else activation
-        term, *sums = _open_tangent(dx, *point, activation=clamp, with_sums=not given, **shared)
+        # An op's results vary over all that its operands do, but the statistics only as x does.
+        fused = not given and compat.varying_axes(point[-1]) <= compat.varying_axes(x)
+        term, *sums = _open_tangent(dx, *point, activation=clamp, with_sums=fused, **shared)
+        if not given and not fused:
+            sums = norm.channels.sums(dx.astype(mean.dtype), norm.channels.centre(x, mean))
     if given:
         dmean, dvar = map(_value, dgiven, given)
     else:
-        total, weighted = (norm.average(part) / norm.channels.count(x) for part in sums)
+        count = norm.channels.count(x)
+        count = count if jax.export.is_symbolic_dim(count) else float(count)  # May exceed int32.
+        total, weighted = (norm.average(part) / count for part in sums)
         dmean, dvar = total, 2 * weighted
     constant = _value(dbias, bias) - gain * dmean
     slope = inverse_spread * (_value(dscale, scale) - gain * inverse_spread / 2 * dvar)

@@ -82,7 +82,7 @@ def batch_norm(
         arguments.parse_epsilon(op, epsilon),
         parse_activation(op, activation, result),
         current_backend(),
-        axis_names=_parse_axis_names(op, axis_name) if mean is None else (),
+        named_axes=_parse_named_axes(op, axis_name) if mean is None else (),
     )
     return _channel_norm(norm, result, x, scale, bias, residual, mean, var)
 
@@ -154,18 +154,17 @@ def _parse_channels(op: str, data_format: Any, shape: tuple[int, ...]) -> tuple[
     return len(shape) - rank - 1, Channels(rank, 0) if channels_last else Channels(0, rank)
 
 
-def _parse_axis_names(op: str, axis_name: Any) -> tuple[Hashable, ...]:
+def _parse_named_axes(op: str, axis_name: Any) -> tuple[tuple[Hashable, int], ...]:
     if axis_name is None:
         return ()
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     try:
-        jax.lax.axis_size(names)
+        return tuple((name, jax.lax.axis_size(name)) for name in names)
     except (NameError, TypeError):
         raise ValueError(
             f"{op}: axis_name must name axes of an enclosing vmap, shard_map or pmap, "
             f"got {axis_name!r}"
         ) from None
-    return names
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -182,6 +181,7 @@ def _channel_norm(
     x = x.astype(arguments.working_dtype(result, x, residual))
     if residual is not None:
         residual = jnp.broadcast_to(residual.astype(x.dtype), x.shape)
+        x, residual = sharding.align([x, residual], norm.channels.batch_counts(x, [x, residual]))
     fill = partial(_per_channel, norm.channels, x)
     given = None if mean is None else (fill(mean, 0), fill(var, 1))
     y, *moments = normalize(norm, x, fill(scale, 1), fill(bias, 0), residual, given)

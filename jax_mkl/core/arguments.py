@@ -4,7 +4,7 @@ Each function takes the name of the public op, for its error messages.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -47,6 +47,17 @@ def inexact(x: jax.Array) -> jax.Array:
 def accumulator(dtype: Any) -> np.dtype:
     """The float type that sums of ``dtype`` are kept in."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def repeated(broadcast: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """``broadcast(x)``, with a gradient that is summed in float32 or wider."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return broadcast(x)
+    return broadcast(x.astype(accumulator(x.dtype))).astype(x.dtype)
+
+
+def broadcast_to(x: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
+    return x if x.shape == shape else repeated(lambda wide: jnp.broadcast_to(wide, shape), x)
 
 
 def flag(op: str, name: str, value: Any) -> bool:

@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jax_mkl.core import compat, native, sharding
+from jax_mkl.core.arguments import repeated
 from jax_mkl.core.backend import Backend, current_backend
 from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.routing import Declined, Route, element_count
@@ -185,4 +186,10 @@ def mapped_axis_first(operands: Sequence[Any], axes: Sequence[int | None]) -> li
     """Move ``vmap``'s axis to the front of each operand, repeating those that are not mapped."""
     pairs = list(zip(operands, axes, strict=True))
     size = next(jnp.shape(operand)[axis] for operand, axis in pairs if axis is not None)
-    return [batching.bdim_at_front(operand, axis, size) for operand, axis in pairs]
+    repeat = partial(repeated, lambda operand: batching.bdim_at_front(operand, None, size))
+    return [
+        repeat(jnp.asarray(operand))
+        if axis is None
+        else batching.bdim_at_front(operand, axis, size)
+        for operand, axis in pairs
+    ]

@@ -268,3 +268,26 @@ def test_integers_stay_exact():
     x = np.full((1, 64, 64), 16777217, np.int32)
     y = jax_mkl.conv(x, np.eye(64, dtype=np.int32)[None], 1, activation="relu")
     np.testing.assert_array_equal(y, x + 1, strict=True)
+
+
+def half_ones(*shape):
+    return np.ones(shape, jnp.bfloat16)
+
+
+SHARED_SCALARS = {
+    "bias": lambda a: jax_mkl.dense(half_ones(1), half_ones(1, 31), a),
+    "residual": lambda a: jax_mkl.conv(half_ones(31, 1), half_ones(1, 1, 1), residual=a),
+    "norm's residual": lambda a: jax_mkl.batch_norm(half_ones(31, 1), residual=a)[0],
+    "ensemble's input": lambda a: jax.vmap(partial(jax_mkl.dense, a[None]))(half_ones(31, 1, 1)),
+    "mapped layer's residual": lambda a: jax.vmap(
+        partial(jax_mkl.conv, w=half_ones(1, 1, 1), residual=a)
+    )(half_ones(31, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("name", SHARED_SCALARS)
+def test_the_gradient_of_a_broadcast_half_is_summed_in_float32(name):
+    # In bfloat16, 256 + 1 is 256.
+    weights = np.array([256] + [1] * 30, jnp.bfloat16)
+    gradient = jax.jit(jax.grad(lambda a, dy: SHARED_SCALARS[name](a).ravel() @ dy))
+    assert gradient(half_ones(), weights).item() == 286

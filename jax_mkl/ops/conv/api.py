@@ -316,7 +316,7 @@ class _Layer:
                     f"{self.op}: bias must have shape {result.shape[-1:]} for a filter of shape "
                     f"{self.w.shape}, got {bias.shape}"
                 )
-            bias = jnp.broadcast_to(bias, result.shape[-1:])
+            bias = arguments.broadcast_to(bias, result.shape[-1:])
         if residual is not None:
             shape = _in_layout(result.shape, layout)
             pairs = zip(residual.shape[::-1], shape[::-1], strict=False)
@@ -325,7 +325,7 @@ class _Layer:
                     f"{self.op}: residual has shape {residual.shape}, which does not broadcast to "
                     f"the result's {shape}"
                 )
-            residual = _channels_last(jnp.broadcast_to(residual, shape), layout)
+            residual = _channels_last(arguments.broadcast_to(residual, shape), layout)
         y = primitives.apply_filter(
             primitive, x, self.w, bias, residual, self.activation, geometry=geometry
         )

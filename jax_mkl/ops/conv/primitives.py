@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from jax_mkl.core.activation import Activation
 from jax_mkl.core.backend import Backend
@@ -138,12 +138,11 @@ def _batch(
     if any(axes[index] is not None for index in shared):
         return op(*mapped_axis_first(operands, axes), geometry=geometry.with_instance_axis()), [0]
     # With the same weights throughout, the mapped axis is one more batch axis.
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    position = geometry.instance_axes
-    moved = [
-        x if index in shared else jnp.moveaxis(batching.bdim_at_front(x, axis, size), 0, position)
-        for index, (x, axis) in enumerate(zip(operands, axes, strict=True))
-    ]
+    position, own = geometry.instance_axes, [0, -1][: 1 + epilogue.residual]
+    mapped = mapped_axis_first([operands[i] for i in own], [axes[i] for i in own])
+    moved = list(operands)
+    for index, x in zip(own, mapped, strict=True):
+        moved[index] = jnp.moveaxis(x, 0, position)
     return op(*moved, geometry=geometry), [position]
 
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_mkl.core import sharding
 from jax_mkl.core.activation import ActivationLike, parse_activation
-from jax_mkl.core.arguments import accumulator, integer, parse_data_format, real_array
+from jax_mkl.core.arguments import accumulator, broadcast_to, integer, parse_data_format, real_array
 from jax_mkl.core.backend import current_backend
 from jax_mkl.core.custom_call import nominal_shape
 from jax_mkl.ops.norm import arguments, thresholds
@@ -180,7 +180,7 @@ def _channel_norm(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     x = x.astype(arguments.working_dtype(result, x, residual))
     if residual is not None:
-        residual = jnp.broadcast_to(residual.astype(x.dtype), x.shape)
+        residual = broadcast_to(residual.astype(x.dtype), x.shape)
         x, residual = sharding.align([x, residual], norm.channels.batch_counts(x, [x, residual]))
     fill = partial(_per_channel, norm.channels, x)
     given = None if mean is None else (fill(mean, 0), fill(var, 1))

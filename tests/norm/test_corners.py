@@ -45,6 +45,14 @@ def test_the_other_norms_far_from_zero(choice):
     assert np.abs(layered - want).max() < 0.05
 
 
+def test_a_constant_far_from_zero_normalises_to_zero(backend):
+    def norms(x):
+        return jax_mkl.layer_norm(x, axis=0), jax_mkl.batch_norm(x)[0]
+
+    x = np.tile(np.float32([1000.1, 100000.3]), (1000, 1))
+    np.testing.assert_allclose(run(norms, x), 0, atol=1e-4)
+
+
 @pytest.mark.kernel
 def test_layer_norm_loses_nothing_to_a_large_mean(onednn):
     check_row_norm((5, 777), [1], mean=1e5)

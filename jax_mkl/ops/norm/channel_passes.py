@@ -96,8 +96,11 @@ def _scaled(
 
 def _moments(x: jax.Array, *, channels: Channels) -> list[jax.Array]:
     axes = channels.reduced_axes(x)
-    mean = x.astype(accumulator(x.dtype)).mean(axes)
-    return [mean, jnp.square(channels.centre(x, mean)).mean(axes)]
+    rough = x.astype(accumulator(x.dtype)).mean(axes)
+    # Far from zero, the first sum's rounding can exceed the spread.
+    centred = channels.centre(x, rough)
+    error = jnp.nan_to_num(centred.mean(axes), posinf=0, neginf=0)
+    return [rough + error, jnp.maximum(jnp.square(centred).mean(axes) - jnp.square(error), 0)]
 
 
 def _affine(

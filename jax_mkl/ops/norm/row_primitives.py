@@ -54,6 +54,14 @@ class RowNorm:
         return values - self.mean(values) if self.centred else values
 
     def standardize(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if self.centred:
+            # Summing about a row's first element keeps a large mean's rounding out of the result.
+            first = x
+            for axis in self.rows.axes:
+                first = lax.slice_in_dim(
+                    first, 0, int(nominal_shape(x)[axis] > 0), axis=x.ndim + axis
+                )
+            x -= lax.stop_gradient(first)
         centred = self.centre(x)
         inverse_spread = lax.rsqrt(self.mean(jnp.square(centred)) + self.epsilon)
         return centred * inverse_spread, inverse_spread

@@ -291,3 +291,17 @@ def test_the_gradient_of_a_broadcast_half_is_summed_in_float32(name):
     weights = np.array([256] + [1] * 30, jnp.bfloat16)
     gradient = jax.jit(jax.grad(lambda a, dy: SHARED_SCALARS[name](a).ravel() @ dy))
     assert gradient(half_ones(), weights).item() == 286
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(2, (400,), (3,), 35, 3, padding=((0, -2),)),
+        Case(800, (7,), (3,), 35, 3, dilation=3),
+    ],
+    ids=["cropped", "between taps"],
+)
+def test_a_nan_that_no_window_reads_reaches_nothing(onednn, case):
+    function, x, w, dy = directions(case)
+    x[:, -2] = np.nan
+    assert_close(run(function, x, w, dy), case.expected(x, w, dy))

@@ -111,6 +111,11 @@ def prefers_adjoint(work: Work) -> bool:
     """Whether to swap the roles of input and output, to fill the lanes with input channels."""
     narrow = work.outputs <= 12 and work.inputs >= max(_LANES, 3 * work.outputs)
     plain = work.geometry.groups == 1 and not work.strided
+    # Swapped, every input pixel meets the filter's gradient, so an unread NaN would reach it.
+    window = work.geometry.window
+    axes = zip(window.padding, window.dilation, work.geometry.output_spatial, strict=True)
+    if any(min(pair) < 0 or outputs < gap for pair, gap, outputs in axes):
+        return False
     return narrow and plain and work.taps > 1 and work.multiplications >= _SMALL // 8
 
 

@@ -305,3 +305,11 @@ def test_a_nan_that_no_window_reads_reaches_nothing(onednn, case):
     function, x, w, dy = directions(case)
     x[:, -2] = np.nan
     assert_close(run(function, x, w, dy), case.expected(x, w, dy))
+
+
+def test_strides_that_overflow_xla_run_on_a_kernel_or_are_refused():
+    case = Case(2, (5, 5), (2, 2), 3, 4, strides=2**30, padding=2**30)
+    function, *arrays = directions(case)
+    assert_close(run(function, *arrays), case.expected(*arrays))
+    with jax_mkl.backend("xla"), pytest.raises(ValueError, match=r"strides=\(1073741824"):
+        run(function, *arrays)

@@ -126,6 +126,8 @@ def suits_half_precision_units(work: Work) -> bool:
 def objection(work: Work) -> str | None:
     """Why XLA should keep the work, if it should."""
     geometry = work.geometry
+    if geometry.overflows_xla:
+        return None
     # XLA pays for each group as if it were the whole.
     if work.instances * work.multiplications * geometry.groups < _TINY:
         return "too small to repay a custom call"

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_mkl.core.activation import Activation
-from jax_mkl.core.arguments import accumulator
+from jax_mkl.core.arguments import LARGEST, accumulator
 from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.routing import element_count
 from jax_mkl.ops.conv.geometry import Geometry, move_groups, swapped
@@ -146,6 +146,11 @@ def _forward(x: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
 def _input_grad(dy: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
     if _is_matmul(geometry):
         return jnp.tensordot(dy, w, (-1, -1), **_options(dy, geometry))
+    if geometry.overflows_xla:
+        raise ValueError(
+            f"conv_input_grad: XLA cannot spread {geometry.output_spatial} positions out by "
+            f"strides={geometry.window.strides}, which spans more than {LARGEST}"
+        )
     window, (activations, weights) = geometry.window, _specs(geometry)
     padding = [
         (extent - 1 - low, size + low - (outputs - 1) * stride - 1)

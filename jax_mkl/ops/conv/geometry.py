@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_mkl.core.arguments import LARGEST
 from jax_mkl.core.window import Window
 
 Shape = tuple[Any, ...]
@@ -40,6 +41,12 @@ class Geometry:
     @property
     def output_spatial(self) -> tuple[int, ...]:
         return self.window.output_shape(self.input_spatial)
+
+    @property
+    def overflows_xla(self) -> bool:
+        """Whether XLA's 32-bit positions wrap when it spreads the output out by the strides."""
+        axes = zip(self.output_spatial, self.window.strides, strict=True)
+        return any(stride > 1 and (size - 1) * stride >= LARGEST for size, stride in axes)
 
     def leading(self, activations: Shape) -> Shape:
         """The instance and batch axes."""

@@ -1,7 +1,6 @@
 """Every private JAX import, and every difference between the JAX versions that we support."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jaxlib.version
@@ -36,12 +35,6 @@ def unify_varying_axes(operands: Sequence[Any]) -> Sequence[Any]:
 def varying_axes(array: Any) -> frozenset[Hashable]:
     """The axes of ``shard_map`` over which the array differs from device to device."""
     return frozenset(private_core.typeof(array).mat.varying)
-
-
-def named_axes(sizes: Iterable[tuple[Hashable, int]]) -> AbstractContextManager[None]:
-    """Lets collectives over these axes be traced after their ``vmap`` has returned."""
-    context: AbstractContextManager[None] = private_core.extend_axis_env_nd(list(sizes))
-    return context
 
 
 def result_like(

@@ -168,6 +168,23 @@ def test_a_named_vmap_axis_is_the_batch(staged, expected):
     assert_close(compiled(DY, X, SCALE), expected["batch"])
 
 
+def test_statistics_span_nested_vmaps_and_a_mesh_axis(expected):
+    inner = jax.vmap(partial(_batch, axis_name=("n", "d", "k")), (0, None), axis_name="n")
+    mapped = jax.vmap(jax.jit(inner), (0, None), axis_name="k")
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(AxisType.Auto,))
+    sharded = jax.shard_map(jax.jit(mapped), mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"))
+    assert_close(jax.jit(with_gradients(sharded))(DY, X, SCALE), expected["batch"])
+
+
+def test_gradients_inside_a_named_vmap_that_a_mesh_splits(expected):
+    example = with_gradients(partial(_batch, axis_name="n"))
+    mesh = jax.make_mesh((2,), ("d",))
+    with jax.set_mesh(mesh):
+        function = jax.jit(jax.vmap(example, (0, 0, None), axis_name="n"))
+        y, (dx, dscale) = function(*jax.device_put((DY, X), P("d")), SCALE)
+    assert_close((y, (dx, np.asarray(dscale).sum(0))), expected["batch"])
+
+
 @pytest.mark.parametrize(("name", "check_vma"), [*((name, True) for name in OPS), ("batch", False)])
 def test_shard_map(name, check_vma, expected):
     op = partial(_batch, axis_name="n") if name == "batch" else OPS[name][0]

@@ -7,7 +7,7 @@ with no addition of full-size cotangents left over for XLA.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import Shaped
 from jax_mkl.ops.norm import channel_passes as passes
 from jax_mkl.ops.norm.channel_passes import Channels
+from jax_mkl.ops.norm.named_mean import NamedAxes
 from jax_mkl.ops.norm.rules import like, tangent_route, wanted
 
 Moments = tuple[jax.Array, jax.Array]
@@ -34,16 +35,13 @@ class ChannelNorm:
     epsilon: float
     activation: Activation
     backend: Backend
-    # What shares statistics: neighbouring channels, and the entries of named axes, with their sizes.
+    # What shares statistics: neighbouring channels, and the entries of named axes.
     group_size: int = 1
-    named_axes: tuple[tuple[Hashable, int], ...] = ()
+    named_axes: NamedAxes = NamedAxes()  # noqa: RUF009 (it is frozen)
 
     def average(self, values: jax.Array) -> jax.Array:
         """For each channel, the mean of ``values`` over all that shares its statistics."""
-        if self.named_axes:
-            # For `grad(jit(vmap(f)))`, JAX traces the derivative once the names are out of scope.
-            with compat.named_axes(self.named_axes):
-                values = lax.pmean(values, tuple(name for name, _ in self.named_axes))
+        values = self.named_axes.mean(values)
         if self.group_size <= 1:
             return values
         *problems, count = values.shape

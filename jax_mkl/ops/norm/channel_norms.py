@@ -18,6 +18,7 @@ from jax_mkl.core.custom_call import nominal_shape
 from jax_mkl.ops.norm import arguments, thresholds
 from jax_mkl.ops.norm.channel_chain import ChannelNorm, normalize
 from jax_mkl.ops.norm.channel_passes import Channels
+from jax_mkl.ops.norm.named_mean import NamedAxes
 from jax_mkl.ops.norm.row_primitives import RowNorm, row_norm
 from jax_mkl.ops.norm.rows import Rows
 
@@ -82,7 +83,7 @@ def batch_norm(
         arguments.parse_epsilon(op, epsilon),
         parse_activation(op, activation, result),
         current_backend(),
-        named_axes=_parse_named_axes(op, axis_name) if mean is None else (),
+        named_axes=_parse_named_axes(op, axis_name if mean is None else None),
     )
     return _channel_norm(norm, result, x, scale, bias, residual, mean, var)
 
@@ -154,17 +155,18 @@ def _parse_channels(op: str, data_format: Any, shape: tuple[int, ...]) -> tuple[
     return len(shape) - rank - 1, Channels(rank, 0) if channels_last else Channels(0, rank)
 
 
-def _parse_named_axes(op: str, axis_name: Any) -> tuple[tuple[Hashable, int], ...]:
+def _parse_named_axes(op: str, axis_name: Any) -> NamedAxes:
     if axis_name is None:
-        return ()
+        return NamedAxes()
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     try:
-        return tuple((name, jax.lax.axis_size(name)) for name in names)
-    except (NameError, TypeError):
+        jax.lax.axis_size(names)
+    except (NameError, TypeError, ValueError):
         raise ValueError(
             f"{op}: axis_name must name axes of an enclosing vmap, shard_map or pmap, "
             f"got {axis_name!r}"
         ) from None
+    return NamedAxes.in_scope(names)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -74,6 +74,15 @@ def test_general_refuses_a_zero_step():
         jax_mkl.conv_general_dilated(ones(1, 1, 4), ones(1, 1, 2), (0,), "SAME")
 
 
+@pytest.mark.parametrize(
+    ("strides", "padding", "shown"), [(2, "SAME", "window_strides.* 2"), ((1,), "full", "full")]
+)
+def test_general_names_a_malformed_argument(strides, padding, shown):
+    x = np.ones((1, 1, 1), np.float32)
+    with pytest.raises((TypeError, ValueError), match=f"conv_general_dilated: .*{shown}"):
+        jax_mkl.conv_general_dilated(x, x, strides, padding)
+
+
 def test_onednn_raises_where_there_is_no_kernel(onednn):
     with pytest.raises(ValueError, match="no kernel for int32"):
         jax_mkl.conv(X.astype(np.int32), W.astype(np.int32))

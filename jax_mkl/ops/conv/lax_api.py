@@ -43,7 +43,12 @@ def conv_general_dilated(
         "rhs_dilation": rhs_dilation,
     }
     for name, values in steps.items():
-        for step in values if arguments.is_sequence(values) else ():
+        if not arguments.is_sequence(values) and (values is not None or name == "window_strides"):
+            raise TypeError(
+                f"conv_general_dilated: {name} must have one entry for each spatial axis, "
+                f"got {values!r}"
+            )
+        for step in () if values is None else values:
             arguments.integer("conv_general_dilated", name, step, 1, within=values)
     stock = partial(
         lax.conv_general_dilated,
@@ -65,7 +70,7 @@ def conv_general_dilated(
     # Tracing lax leaves it to check the arguments and to put them in one form.
     try:
         equation = jax.make_jaxpr(stock)(lhs, rhs).eqns[-1]
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(
             f"conv_general_dilated: lhs has shape {lhs.shape} and rhs {rhs.shape}: {error}"

@@ -176,6 +176,15 @@ def test_statistics_span_nested_vmaps_and_a_mesh_axis(expected):
     assert_close(jax.jit(with_gradients(sharded))(DY, X, SCALE), expected["batch"])
 
 
+def test_a_pullback_needs_the_named_axis_too():
+    def pullback(x):
+        return jax.vjp(lambda x: jax_mkl.batch_norm(x, axis_name="n")[0], x)[1]
+
+    pullbacks = jax.jit(jax.vmap(pullback, axis_name="n"))(X)
+    with pytest.raises(ValueError, match="axis_name='n'"):
+        jax.jit(jax.vmap(lambda f, dy: f(dy))).lower(pullbacks, DY)
+
+
 def test_gradients_inside_a_named_vmap_that_a_mesh_splits(expected):
     example = with_gradients(partial(_batch, axis_name="n"))
     mesh = jax.make_mesh((2,), ("d",))

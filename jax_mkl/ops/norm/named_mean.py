@@ -7,7 +7,7 @@ primitive that does not ask for its axis works there.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from jax.extend.core import Primitive
@@ -43,10 +43,13 @@ def _batch(axis_data: Any, operands: Any, axes: Any, *, name: Hashable) -> tuple
     return values if axis is None else values.mean(axis), None
 
 
-# What `vmap` never batches is the same all along the axis, and so is its own mean.
+def _unbound(*_: Any, name: Hashable) -> NoReturn:
+    raise ValueError(f"batch_norm: axis_name={name!r} is needed outside the vmap that names it")
+
+
 _mapped_mean_p = Primitive("jax_mkl_mapped_mean")
-_mapped_mean_p.def_impl(lambda values, name: values)
+_mapped_mean_p.def_impl(_unbound)
 _mapped_mean_p.def_abstract_eval(lambda values, name: values)
-mlir.register_lowering(_mapped_mean_p, lambda _, values, name: [values])
+mlir.register_lowering(_mapped_mean_p, _unbound)
 ad.deflinear2(_mapped_mean_p, lambda dy, _, name: [_mapped_mean_p.bind(dy, name=name)])
 batching.fancy_primitive_batchers[_mapped_mean_p] = _batch

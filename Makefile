@@ -11,13 +11,14 @@ python := $(VENV)/bin/python
 with_venv := PATH="$(abspath $(VENV))/bin:$$PATH"
 pip_install := $(python) -m pip install --quiet --disable-pip-version-check
 jax_pin := $(if $(JAX),jax==$(JAX))
-build_flags := --config-settings=build-dir=build/native
+BUILD ?= build/native
+build_flags := --config-settings=build-dir=$(BUILD)
 
 # Directories are listed so that removing a file also rebuilds.
 native_inputs := CMakeLists.txt pyproject.toml jax_mkl/_version.py $(shell find csrc) \
 	$(shell find build_support -type f -not -name '*.pyc')
 
-.PHONY: test demo bench bench-peers notebooks lint install wheel clean
+.PHONY: test demo bench bench-peers notebooks stress lint install wheel clean
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -38,11 +39,21 @@ bench-peers: $(VENV)/.extra-bench install
 notebooks: $(VENV)/.extra-notebooks install
 	$(with_venv) jupyter-execute --inplace notebooks/*.ipynb
 
+# Python is not built with the sanitizers, so their runtime has to be loaded first.
+sanitizers := -fsanitize=address,undefined -fno-sanitize-recover=all
+stress: $(VENV)/.extra-test install
+	JAX_MKL_STRESS=1 $(python) -m pytest -s tests/scale/test_stress.py
+	CXXFLAGS="$(sanitizers)" $(MAKE) --no-print-directory VENV=$(VENV)-sanitized \
+		BUILD=build/sanitized $(VENV)-sanitized/.extra-test install
+	JAX_MKL_STRESS=1 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(VENV)-sanitized/bin/python -m pytest --capture=sys -m "kernel or wrong_calls" tests
+
 lint: $(VENV)/.extra-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/clang-format --dry-run --Werror $(shell find csrc -name '*.cc' -o -name '*.h')
+	$(VENV)/bin/clang-format --dry-run --Werror $(shell find csrc tests -name '*.cc' -o -name '*.h')
 
 install: $(VENV)/.installed
 
@@ -53,7 +64,7 @@ wheel: $(VENV)/.extra-wheel
 	$(with_venv) auditwheel repair --wheel-dir dist dist/*.whl
 
 clean:
-	rm -rf build dist $(VENV) $(VENV)-peers
+	rm -rf build dist $(VENV) $(VENV)-peers $(VENV)-sanitized
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \

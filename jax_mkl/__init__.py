@@ -2,6 +2,7 @@
 
 from jax_mkl._version import __version__
 from jax_mkl.core.backend import backend
+from jax_mkl.core.export import export
 from jax_mkl.core.info import info
 from jax_mkl.ops.conv import (
     conv,
@@ -36,6 +37,7 @@ __all__ = [
     "conv_input_grad",
     "conv_transpose",
     "dense",
+    "export",
     "group_norm",
     "info",
     "l2_pool",

@@ -25,6 +25,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "kernel: checks native code, so it is run again on older instruction sets"
     )
+    config.addinivalue_line("markers", "wrong_calls: run with `kernel` under the sanitizers")
 
 
 @pytest.fixture(params=["auto", "onednn", "xla"])

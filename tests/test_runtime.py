@@ -1,6 +1,4 @@
-"""The native runtime: oneDNN, threads, the plan cache and scratch memory."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""The native runtime: oneDNN, the plan cache and scratch memory."""
 
 import jax
 import numpy as np
@@ -65,25 +63,3 @@ def test_scratch_memory_is_reused():
         kept.add(jax_mkl.info()["scratch"]["bytes"])
     assert len(kept) == 1
     assert 0 < kept.pop() <= jax_mkl.info()["scratch"]["capacity"]
-
-
-def test_more_callers_than_pool_threads_neither_hang_nor_change_a_bit():
-    @jax.jit
-    def step(x):
-        # Independent calls, which XLA runs on its pool's own threads.
-        pools = (jax_mkl.max_pool, jax_mkl.min_pool, jax_mkl.avg_pool, jax_mkl.l2_pool)
-        return [jax.grad(lambda x, pool=pool: (pool(x, 3, 2) ** 2).sum())(x) for pool in pools]
-
-    x = np.random.default_rng(0).normal(size=(8, 33, 33, 32)).astype(np.float32)
-    with jax_mkl.backend("onednn"):
-        programs = [
-            (step.lower(y).compile(), y) for y in map(jax.device_put, [x] * 2, jax.devices())
-        ]
-
-    def call(index):
-        program, operand = programs[index % len(programs)]
-        return b"".join(np.asarray(result).tobytes() for result in program(operand))
-
-    serial = call(0)
-    with ThreadPoolExecutor(8) as threads:
-        assert all(result == serial for result in threads.map(call, range(64), timeout=300))

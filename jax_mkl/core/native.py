@@ -33,7 +33,10 @@ def _load_extension() -> ModuleType:
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, which is how XLA sizes its thread pool."""
+    """The size that XLA gives its thread pool: as asked for, or the cores that we may run on."""
+    for variable in ("PJRT_NPROC", "NPROC"):
+        if os.environ.get(variable, "").isdecimal():
+            return max(int(os.environ[variable]), 1)
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

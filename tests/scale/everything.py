@@ -1,0 +1,91 @@
+"""Functions that between them reach every custom call target.
+
+Programs exported from them are kept in `programs/`, and must give the same results for good. So
+never change one: add another, and run `python -m tests.scale.everything` on the oldest JAX.
+"""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_mkl
+
+PROGRAMS = Path(__file__).parent / "programs"
+IMAGE = (6, 6, 16)
+
+
+def images(batch):
+    # Distinct values, so that no rounding can move a maximum.
+    values = np.random.default_rng(0).permutation(batch * np.prod(IMAGE))
+    return (values.reshape(batch, *IMAGE) / values.size * 4 - 2).astype(np.float32)
+
+
+def fixed(*shape):
+    return jnp.sin(jnp.arange(np.prod(shape), dtype=np.float32)).reshape(shape)
+
+
+def with_gradients(function, *operands):
+    y, pullback = jax.vjp(function, *operands)
+    return [y, *pullback(jnp.cos(y))]
+
+
+def pooling(x):
+    def unpooled(x):
+        return jax_mkl.max_unpool(*jax_mkl.max_pool_with_argmax(x, 2, 2), IMAGE[:2])
+
+    return [
+        *with_gradients(unpooled, x),
+        *with_gradients(lambda x: jax_mkl.min_pool(x, 3, 2, 1, activation="relu_n1_to_1"), x),
+        *with_gradients(lambda x: jax_mkl.avg_pool(x, 3, 2, ceil_mode=True), x),
+        *with_gradients(lambda x: jax_mkl.l2_pool(x, 2, dilation=2, data_format="NCHW"), x),
+        *jax.jvp(lambda x: jax_mkl.max_pool(x, 2), [x], [-x]),
+    ]
+
+
+def convolution(x):
+    def layer(x, w, bias):
+        return jax_mkl.conv(x, w, bias, residual=x, activation="relu6")
+
+    def depthwise(x, w):
+        return jax_mkl.conv(x, w, strides=2, groups=16)
+
+    return [
+        *with_gradients(layer, x, fixed(3, 3, 16, 16) / 8, fixed(16)),
+        *with_gradients(depthwise, x, fixed(3, 3, 1, 16)),
+        jax_mkl.conv_transpose(x, fixed(2, 2, 16, 3), strides=2, activation="gelu"),
+    ]
+
+
+def normalisation(x):
+    def batch_norm(x, scale):
+        return jax_mkl.batch_norm(x, scale, residual=x / 2, activation="relu")[0]
+
+    return [
+        *with_gradients(batch_norm, x, fixed(16)),
+        *with_gradients(lambda x: jax_mkl.group_norm(x, 4, activation="silu"), x),
+        *with_gradients(jax_mkl.layer_norm, x, fixed(16), fixed(16)),
+        *with_gradients(jax_mkl.rms_norm, x, fixed(16)),
+        *with_gradients(jax_mkl.softmax, x),
+    ]
+
+
+FUNCTIONS = {function.__name__: function for function in (pooling, convolution, normalisation)}
+
+
+def exported(function, **options):
+    shape = (*jax.export.symbolic_shape("batch"), *IMAGE)
+    return jax_mkl.export(function, **options)(jax.ShapeDtypeStruct(shape, np.float32))
+
+
+def store_missing_programs():
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # No file names.
+    for name, function in FUNCTIONS.items():
+        if not (PROGRAMS / f"{name}.bin").exists():
+            with jax_mkl.backend("onednn"):
+                (PROGRAMS / f"{name}.bin").write_bytes(exported(function).serialize())
+
+
+if __name__ == "__main__":
+    store_missing_programs()

@@ -57,11 +57,11 @@ lint: $(VENV)/.extra-lint
 
 install: $(VENV)/.installed
 
-# Leaves a wheel for systems like this one, and a copy with the manylinux tag that auditwheel grants.
 wheel: $(VENV)/.extra-wheel
 	rm -f dist/*.whl
 	$(python) -m pip wheel --quiet --no-deps $(build_flags) --wheel-dir dist .
-	$(with_venv) auditwheel repair --wheel-dir dist dist/*.whl
+	$(with_venv) $(python) -m build_support.manylinux repair --wheel-dir dist dist/*.whl
+	rm dist/*-linux_*.whl
 
 clean:
 	rm -rf build dist $(VENV) $(VENV)-peers $(VENV)-sanitized

@@ -8,6 +8,7 @@ from jax._src.custom_partitioning_sharding_rule import (
     sdy_sharding_rule_to_mlir,
     str_to_sdy_sharding_rule,
 )
+from jax._src.lax import lax as private_lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir, partial_eval
@@ -44,3 +45,8 @@ def sharding_rule_attribute(rule: str, operands: Sequence[Any], results: Sequenc
 
 def result_types(ctx: mlir.LoweringRuleContext) -> list[Any]:
     return [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
+
+
+def weakly_typed(array: Any) -> Any:
+    """``array``, giving way in type promotion as a Python scalar does."""
+    return private_lax._convert_element_type(array, array.dtype, weak_type=True)

@@ -1,0 +1,1 @@
+"""Running models that were written with stock JAX on our kernels."""

@@ -15,9 +15,8 @@ def _validated(name: object, source: str) -> Backend:
     return cast(Backend, name.lower())
 
 
-_choice = jax.make_user_context(
-    _validated(os.environ.get("JAX_MKL_BACKEND") or "auto", "JAX_MKL_BACKEND")
-)
+DEFAULT_BACKEND = _validated(os.environ.get("JAX_MKL_BACKEND") or "auto", "JAX_MKL_BACKEND")
+_choice = jax.make_user_context(DEFAULT_BACKEND)
 
 
 def backend(name: Backend) -> AbstractContextManager[None]:

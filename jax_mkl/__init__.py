@@ -22,6 +22,7 @@ from jax_mkl.ops.pool.winners import (
     max_pool_with_argmax,
     max_unpool,
 )
+from jax_mkl.rewrite.enable import disable, enable
 
 __all__ = [
     "__version__",
@@ -36,6 +37,8 @@ __all__ = [
     "conv_input_grad",
     "conv_transpose",
     "dense",
+    "disable",
+    "enable",
     "group_norm",
     "info",
     "l2_pool",

@@ -1,0 +1,1 @@
+"""The networks of the `models` suite: described once, and written in each framework."""

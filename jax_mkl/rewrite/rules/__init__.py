@@ -30,5 +30,5 @@ RULES: Mapping[Primitive, Rule] = {
     lax.reduce_window_min_p: partial(pool.reduce_window, Reduction.MIN),
     lax.reduce_window_sum_p: partial(pool.reduce_window, Reduction.SUM),
     lax.select_and_scatter_add_p: pool.select_and_scatter_add,
-    lax.select_and_gather_add_p: pool.select_and_gather_add,
+    # Forward mode's select_and_gather_add has no rule: XLA breaks its ties in another order.
 }

@@ -1,6 +1,5 @@
 """The rules for stock window reductions and their derivatives."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,15 +10,9 @@ from jax.extend.core import Primitive
 from jax_mkl.core.activation import Activation
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import Shaped
-from jax_mkl.core.primitive import Op
 from jax_mkl.core.routing import Declined
 from jax_mkl.ops.pool.geometry import Reduction
-from jax_mkl.ops.pool.primitives import (
-    avg_pool_op,
-    max_pool_backward_op,
-    max_pool_gather_op,
-    max_pool_op,
-)
+from jax_mkl.ops.pool.primitives import avg_pool_op, max_pool_backward_op, max_pool_op
 from jax_mkl.rewrite.rules.replacement import Replacement, Step, replace_with
 from jax_mkl.rewrite.rules.window import Pooling, as_pooling
 
@@ -58,9 +51,8 @@ def reduce_window(
     return replace_with(pool, [step], backend, partitioned)
 
 
-def _by_workspace(
-    op: Op,
-    values: Shaped,
+def select_and_scatter_add(
+    dy: Shaped,
     x: Shaped,
     *,
     select_prim: Primitive,
@@ -69,25 +61,20 @@ def _by_workspace(
     differentiated: bool = False,
     **window: Any,
 ) -> Replacement | Declined:
-    """Move ``values`` to or from the places of ``x``'s maxima or minima."""
+    """A max-pool's or a min-pool's gradient. It repeats the forward call, for XLA to merge."""
     if select_prim not in _SELECTED_BY:
         return Declined(f"it selects by {select_prim}")
     pooling = as_pooling(x, **window)
     if isinstance(pooling, Declined):
         return pooling
     forward = _forward(pooling, x, _SELECTED_BY[select_prim], workspace=True)
-    values_type = pooling.input_type if op is max_pool_gather_op else pooling.output_type
-    operands = [values_type(values.dtype), pooling.output_type(pooling.at.workspace_dtype)]
+    operands = [pooling.output_type(dtype) for dtype in (dy.dtype, pooling.at.workspace_dtype)]
+    backward = Step(max_pool_backward_op, operands, {"at": pooling.at})
 
-    def move(values: jax.Array, x: jax.Array) -> jax.Array:
+    def scatter(dy: jax.Array, x: jax.Array) -> jax.Array:
         x = pooling.prepare(lax.stop_gradient(x))
         _, workspace = forward.op(x, backend=backend, **forward.params)
-        (moved,) = op(pooling.prepare(values), workspace, at=pooling.at, backend=backend)
-        return pooling.restore(moved)
+        (dx,) = backward.op(pooling.prepare(dy), workspace, backend=backend, **backward.params)
+        return pooling.restore(dx)
 
-    steps = [forward, Step(op, operands, {"at": pooling.at})]
-    return replace_with(move, steps, backend, partitioned)
-
-
-select_and_scatter_add = partial(_by_workspace, max_pool_backward_op)
-select_and_gather_add = partial(_by_workspace, max_pool_gather_op)
+    return replace_with(scatter, [forward, backward], backend, partitioned)

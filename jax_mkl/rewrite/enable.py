@@ -179,6 +179,7 @@ def _lower_stock_op(
                 backend=marks.get(_BACKEND, DEFAULT_BACKEND),
                 partitioned=sharding.is_partitioned(ctx.module_context.axis_context),
                 differentiated=_DIFFERENTIATED in marks,
+                lowering=True,
                 **params,
             )
             if isinstance(replacement, Replacement):

@@ -42,7 +42,7 @@ def max_pool(x):
 
 
 def model(x, w):
-    return lax.reduce_window(max_pool(conv(x, w)), 0.0, lax.add, (1, 2, 2, 1), (1, 2, 2, 1), "SAME")
+    return lax.reduce_window(max_pool(conv(x, w)), 0.0, lax.add, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
 
 
 def step(x, w, model=model):
@@ -144,6 +144,10 @@ DECLINED = {
     "strides and input dilation": lambda: lax.conv_general_dilated(
         X, X, (2, 2), [(0, 0)] * 2, lhs_dilation=(2, 2)
     ),
+    "moving sum": lambda: lax.reduce_window(X.ravel(), 0.0, lax.add, (5,)),
+    "global average and gradient": lambda: jax.value_and_grad(
+        lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 12, 12, 1)).sum()
+    )(X),
     "input dilation": lambda: spread_max(X),
     "four axes": lambda: jax.grad(
         lambda x: lax.reduce_window(x, -np.inf, lax.max, (2, 2, 2, 2)).sum()
@@ -315,7 +319,7 @@ del sys.modules["jax.experimental.xla_metadata"]
 jax_mkl.enable()
 jax.config.update("jax_num_cpu_devices", 2)
 x = np.ones((8, 16, 16, 16), "float32")
-pool = jax.jit(lambda x: jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 2, 2, 1)))
+pool = jax.jit(lambda x: jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 3, 3, 1)))
 print("jax_mkl" in pool.lower(x).as_text())
 with jax_mkl.backend("auto"):
     print("jax_mkl" in pool.lower(x).as_text())

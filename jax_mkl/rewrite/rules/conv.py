@@ -17,6 +17,7 @@ def conv_general_dilated(
     backend: Backend,
     partitioned: bool = False,
     differentiated: bool = False,
+    lowering: bool = False,
     **params: Any,
 ) -> Replacement | Declined:
     found = recognize(lhs, rhs, **params)

@@ -89,7 +89,7 @@ def marking(marks: Mapping[str, str | None]) -> AbstractContextManager[Any]:
     None removes a mark. JAX's caches tell equations with different marks apart.
     """
     metadata = importlib.import_module("jax.experimental.xla_metadata")
-    return metadata.set_xla_metadata(**marks)  # type: ignore[no-any-return]
+    return metadata.set_xla_metadata(**marks)
 
 
 def marks_in_force() -> Mapping[str, str]:

@@ -195,3 +195,16 @@ def test_replacements_can_be_differentiated_and_keep_weak_types():
         jax.tree.map(np.testing.assert_array_equal, *results)
         weak = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=True) for aval in types]
         assert all(jax.eval_shape(function, *weak).weak_type for function in pair)
+
+
+def test_a_gradient_goes_to_the_first_nan_and_never_to_padding():
+    def gradient(x):
+        return jax.grad(
+            lambda x: lax.reduce_window(x, -np.inf, lax.max, (4,), (4,), [(1, 0)]).sum()
+        )(x)
+
+    x = np.array([-np.inf, -np.inf, -np.inf, 1, np.nan, 0, 2], "float32")
+    with jax_mkl.backend("onednn"):
+        assert jax.jit(gradient)(x).tolist() == [1, 0, 0, 0, 1, 0, 0]
+    with jax_mkl.backend("xla"):
+        assert jax.jit(gradient)(x).tolist() == [0, 0, 0, 0, 0, 0, 1]

@@ -22,10 +22,13 @@ from jax_mkl.ops.pool.winners import (
     max_pool_with_argmax,
     max_unpool,
 )
+from jax_mkl.rewrite.accelerate import accelerate
 from jax_mkl.rewrite.enable import disable, enable
+from jax_mkl.rewrite.explain import explain
 
 __all__ = [
     "__version__",
+    "accelerate",
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "avg_pool",
@@ -39,6 +42,7 @@ __all__ = [
     "dense",
     "disable",
     "enable",
+    "explain",
     "group_norm",
     "info",
     "l2_pool",

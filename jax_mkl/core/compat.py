@@ -11,12 +11,19 @@ from typing import Any
 import jax
 import jaxlib.version
 from jax._src import core as private_core
+from jax._src import linear_util
+from jax._src import util as private_util
+from jax._src.api_util import debug_info
 from jax._src.custom_partitioning_sharding_rule import (
     sdy_sharding_rule_to_mlir,
     str_to_sdy_sharding_rule,
 )
 from jax._src.lax import lax as private_lax
+from jax._src.named_sharding import UnspecifiedValue
+from jax._src.sharding_impls import UnspecifiedValue
+from jax.api_util import debug_info
 from jax.core import ShapedArray
+from jax.extend import linear_util
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir, partial_eval
 
@@ -60,6 +67,83 @@ def result_types(ctx: mlir.LoweringRuleContext) -> list[Any]:
 def weakly_typed(array: Any) -> Any:
     """``array``, giving way in type promotion as a Python scalar does."""
     return private_lax._convert_element_type(array, array.dtype, weak_type=True)
+
+
+def varying_and_weak_like(array: Any, aval: ShapedArray) -> Any:
+    """``array``, as weakly typed as ``aval`` and varying over its manual mesh axes too."""
+    missing = aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
+    if missing:
+        array = jax.lax.pcast(array, tuple(sorted(missing, key=str)), to="varying")
+    return weakly_typed(array) if aval.weak_type else array
+
+
+def cache_while_alive(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Cache by the arguments and JAX's tracing context, for as long as the first one lives."""
+    return private_util.weakref_lru_cache(function)
+
+
+def trace(
+    function: Callable[..., Sequence[Any]],
+    avals: Sequence[Any],
+    *,
+    like: Any = None,
+    named_after: Callable[..., Any] | None = None,
+) -> tuple[Any, list[Any]]:
+    """An open jaxpr and its constants. Errors name the jaxpr ``like``, or ``named_after``."""
+    info = like.debug_info if like else debug_info("accelerate", named_after or function, (), {})
+    wrapped = linear_util.wrap_init(function, debug_info=info.with_unknown_names())
+    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, list(avals))
+    return jaxpr, list(consts)
+
+
+def is_program(value: Any) -> bool:
+    """Whether it is a jaxpr, open or closed. Newer versions have one class for both."""
+    return type(value).__name__ in ("Jaxpr", "ClosedJaxpr")
+
+
+def split_program(program: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr, and the values of its first inputs."""
+    return getattr(program, "jaxpr", program), list(getattr(program, "consts", ()))
+
+
+def program_like(model: Any, jaxpr: Any, consts: Sequence[Any]) -> Any:
+    """The inverse of ``split_program(model)``."""
+    return type(model)(jaxpr, list(consts)) if hasattr(model, "consts") else jaxpr
+
+
+def current_trace() -> Any:
+    return private_core.trace_ctx.trace
+
+
+def is_tracer_of(value: Any, owner: Any) -> bool:
+    return issubclass(type(value), private_core.Tracer) and value._trace is owner
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    """The results of an equation's primitive, given parameters in the form that equations hold."""
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def has_side_effects(eqn: JaxprEqn) -> bool:
+    """Whether it must run, and in its turn. To use a named axis is not a side effect."""
+    return any(
+        not isinstance(effect, private_core.NamedAxisEffect) for effect in eqn.effects
+    ) or any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in eqn.invars)
+
+
+def is_plain_jit(eqn: JaxprEqn) -> bool:
+    """Whether it is a ``jit`` that does nothing but call its program."""
+    params = eqn.params
+    return (
+        eqn.primitive.name == "jit"
+        and not (params["jaxpr"].consts or params["compiler_options_kvs"])
+        and all(
+            isinstance(given, UnspecifiedValue)
+            for given in (*params["in_shardings"], *params["out_shardings"])
+        )
+        and all(given is None for given in (*params["in_layouts"], *params["out_layouts"]))
+    )
 
 
 # What follows is for `enable` alone. It is looked up late, so that a JAX release which moves it

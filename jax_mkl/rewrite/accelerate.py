@@ -1,0 +1,62 @@
+"""``accelerate``: one function on our kernels, with no global state."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from jax_mkl.core.backend import current_backend
+from jax_mkl.rewrite import programs
+from jax_mkl.rewrite.interpreter import Rewriter
+from jax_mkl.rewrite.state import traced_call
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
+    """Run the convolutions, pooling and norms of a stock JAX function on our kernels.
+
+    Biases, residuals and activations are fused, frozen batch norms are folded into their
+    convolutions, and channels-first networks are kept channels-last. Values and derivatives stay
+    the same, up to rounding. Wrap the model or the loss and take the gradient outside: once ``grad``
+    has taken a norm apart, it is no longer recognised. ``explain`` shows what is done.
+
+    Args:
+        fn: Any function or module that ``jit`` could trace. Arguments that are not arrays are
+            static. State that it changes, such as Flax NNX variables, is written back.
+
+    Returns:
+        A function with the same arguments and results, for use under any transformation. Outside
+        ``jit`` it runs ``fn``'s Python at each call, and compiles only what it has not seen before.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jax_mkl
+        >>> def loss(w, x):
+        ...     return jax.nn.relu(jax.lax.conv(x, w, (1, 1), "SAME")).mean()
+        >>> step = jax.jit(jax.grad(jax_mkl.accelerate(loss)))
+        >>> step(jnp.ones((16, 8, 3, 3)), jnp.ones((4, 8, 32, 32))).shape
+        (16, 8, 3, 3)
+    """
+    if not callable(fn):
+        raise TypeError(f"accelerate: fn must be callable, got {fn!r}")
+
+    # A module's attributes are its state, and copies of them would go stale.
+    @functools.wraps(fn, updated=())
+    def accelerated(*args: P.args, **kwargs: P.kwargs) -> Any:
+        rewriter = Rewriter(current_backend())
+        with traced_call(fn, args, kwargs) as traced:
+            if any(isinstance(const, jax.core.Tracer) for const in traced.consts):
+                return traced.finish(rewriter.run(traced.jaxpr, traced.consts))
+            return traced.finish(programs.compiled(rewriter, traced.jaxpr)(*traced.consts))
+
+    accelerated.accelerates = fn, accelerated  # type: ignore[attr-defined]
+    return accelerated
+
+
+def original(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """What ``fn`` accelerates, or else ``fn`` itself."""
+    # `jit` and other wrappers copy the attribute, so it also says whose it is.
+    inner, owner = getattr(fn, "accelerates", (None, None))
+    return original(inner) if owner is fn else fn  # type: ignore[arg-type]

@@ -1,0 +1,141 @@
+"""Reaching inside the primitives that hold programs of their own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+from jax.extend import linear_util
+
+from jax_mkl.core import compat
+from jax_mkl.rewrite.graph import Node, Order
+from jax_mkl.rewrite.layouts import Environment, full_order, permuted_type
+
+# For each primitive, the parameters that hold programs.
+_PROGRAMS = {
+    "jit": ["jaxpr"],
+    "scan": ["jaxpr"],
+    "while": ["cond_jaxpr", "body_jaxpr"],
+    "cond": ["branches"],
+    "remat2": ["jaxpr"],
+    "shard_map": ["jaxpr"],
+    "closed_call": ["call_jaxpr"],
+    "custom_jvp_call": ["call_jaxpr"],
+    "custom_vjp_call": ["call_jaxpr"],
+}
+Orders = tuple[Order | None, ...]
+
+
+class Rewriting(Protocol):
+    def run(self, jaxpr: Any, arrays: Sequence[Any]) -> list[Any]: ...
+
+    def evaluate(
+        self, jaxpr: Any, arrays: Sequence[Any], orders: Orders
+    ) -> tuple[list[Any], Orders]: ...
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any: ...
+
+    def for_tangents(self) -> "Rewriting": ...
+
+
+def programs_in(name: str, params: dict[str, Any]) -> list[Any]:
+    """The open jaxprs that can be rewritten."""
+    held = [params[key] for key in _PROGRAMS.get(name, ()) if key in params]
+    each = (program for entry in held for program in (entry if type(entry) is tuple else [entry]))
+    return [compat.split_program(program)[0] for program in each]
+
+
+def run_call(rewriting: Rewriting, node: Node, environment: Environment) -> None:
+    """Bind the node's primitive to rewritten programs."""
+    if node.name == "remat2":
+        _run_checkpoint(rewriting, node, environment)
+        return
+    operands = [environment.take(value) for value in node.inputs]
+    if node.name == "shard_map":
+        results = _shard_map(rewriting, **node.params)(*operands)
+    else:
+        results = compat.bind(node.eqn, operands, _rewritten_params(rewriting, node))
+    for value, result in zip(node.outputs, results, strict=True):
+        environment.put(value, result)
+
+
+def _rewritten_params(rewriting: Rewriting, node: Node) -> dict[str, Any]:
+    params = dict(node.params)
+    for key in _PROGRAMS[node.name]:
+        if type(params[key]) is tuple:
+            params[key] = tuple(_rewritten(branch, rewriting) for branch in params[key])
+        else:
+            params[key] = _rewritten(params[key], rewriting)
+    # The user's rules still define the derivative. Only the ops that they call are replaced.
+    if node.name == "custom_jvp_call":
+        params["jvp_jaxpr_fun"] = _rule(rewriting.for_tangents(), params["jvp_jaxpr_fun"])
+    elif node.name == "custom_vjp_call":
+        params["fwd_jaxpr_thunk"] = _rule(rewriting, params["fwd_jaxpr_thunk"])
+        backward = params["bwd"]
+        params["bwd"] = linear_util.wrap_init(
+            lambda *args: rewriting.for_tangents().call(backward.call_wrapped, *args),
+            debug_info=backward.debug_info,
+        )
+    return params
+
+
+def _retrace(rewriting: Rewriting, jaxpr: Any, consts: Sequence[Any]) -> tuple[Any, list[Any]]:
+    avals = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)][len(consts) :]
+    return compat.trace(lambda *args: rewriting.run(jaxpr, [*consts, *args]), avals, like=jaxpr)
+
+
+# JAX's own caches go by a program's identity, so the same one must come back each time.
+@compat.cache_while_alive
+def _rewritten(program: Any, rewriting: Rewriting) -> Any:
+    jaxpr, consts = compat.split_program(program)
+    return compat.program_like(program, *_retrace(rewriting, jaxpr, consts))
+
+
+def _rule(rewriting: Rewriting, thunk: Any) -> Any:
+    """A derivative rule is traced on demand, to ``(jaxpr, consts, ...)``."""
+
+    def rewritten(*flags: bool) -> tuple[Any, ...]:
+        jaxpr, consts, *rest = thunk.call_wrapped(*flags)
+        return *_retrace(rewriting, jaxpr, consts), *rest
+
+    return linear_util.wrap_init(rewritten, debug_info=thunk.debug_info)
+
+
+def _run_checkpoint(rewriting: Rewriting, node: Node, environment: Environment) -> None:
+    """Arrays cross a checkpoint in the order in which they are held."""
+    orders = tuple(
+        None if (order := environment.order_of(value)) is None else full_order(value.shape, order)
+        for value in node.inputs
+    )
+    jaxpr, result_orders = _checkpointed(node.params["jaxpr"], rewriting, orders)
+    operands = list(map(environment.take, node.inputs, orders))
+    results = compat.bind(node.eqn, operands, {**node.params, "jaxpr": jaxpr})
+    for value, result, order in zip(node.outputs, results, result_orders, strict=True):
+        environment.put(value, result, order)
+
+
+@compat.cache_while_alive
+def _checkpointed(jaxpr: Any, rewriting: Rewriting, orders: Orders) -> tuple[Any, Orders]:
+    result_orders: list[Order | None] = []
+
+    def body(*arrays: Any) -> list[Any]:
+        results, result_orders[:] = rewriting.evaluate(jaxpr, arrays, orders)
+        return results
+
+    avals = [
+        var.aval if order is None else permuted_type(var.aval, order)
+        for var, order in zip(jaxpr.invars, orders, strict=True)
+    ]
+    return compat.program_like(jaxpr, *compat.trace(body, avals, like=jaxpr)), tuple(result_orders)
+
+
+def _shard_map(
+    rewriting: Rewriting, *, jaxpr: Any, newly_manual_axes: Any, **params: Any
+) -> Callable[..., Any]:
+    return jax.shard_map(
+        lambda *arrays: tuple(rewriting.run(jaxpr, arrays)),
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=newly_manual_axes,
+        check_vma=params["check_vma"],
+    )

@@ -1,0 +1,187 @@
+"""``explain``: what runs each op of a function."""
+
+import html
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import jax
+
+from jax_mkl.core import compat
+from jax_mkl.core.backend import Backend, current_backend
+from jax_mkl.core.primitive import OPS
+from jax_mkl.core.routing import Declined, Route
+from jax_mkl.rewrite.accelerate import original
+from jax_mkl.rewrite.graph import Node, Value
+from jax_mkl.rewrite.interpreter import Rewriter
+from jax_mkl.rewrite.probe import route_of, routes_of
+from jax_mkl.rewrite.state import traced_call
+
+_HEADINGS = ("op", "where", "inputs", "output", "kernel", "fused, or why XLA keeps it")
+_AFTER_GRAD = (
+    "This function already holds a gradient, so only single ops are replaced. To have norms and "
+    "activations fused too, accelerate the model or the loss and differentiate that: "
+    "jax.grad(jax_mkl.accelerate(loss))."
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One op. ``kernel`` is None if XLA runs it, and then ``reason`` says why."""
+
+    op: str
+    where: str  # The named scopes round it, such as a Flax module's path.
+    inputs: tuple[jax.ShapeDtypeStruct, ...]
+    output: jax.ShapeDtypeStruct
+    kernel: str | None
+    fused: tuple[str, ...] = ()
+    reason: str | None = None
+
+    def cells(self) -> tuple[str, ...]:
+        inputs = " ".join(map(_type_text, self.inputs))
+        remark = self.reason or " + ".join(self.fused)
+        return self.op, self.where, inputs, _type_text(self.output), self.kernel or "XLA", remark
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation(Sequence[Row]):
+    """A sequence of rows, which prints as a table."""
+
+    rows: tuple[Row, ...]
+    advice: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Row]: ...
+    def __getitem__(self, index: int | slice) -> Row | Sequence[Row]:
+        return self.rows[index]
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        return "\n".join([*lines, *self._footer()])
+
+    def _repr_html_(self) -> str:
+        lines = (
+            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
+            for index, cells in enumerate(self._table())
+            for tag in ["td" if index else "th"]
+        )
+        table = "".join(f"<tr>{line}</tr>" for line in lines)
+        notes = "".join(f"<p>{html.escape(line)}</p>" for line in self._footer())
+        return f"<table>{table}</table>{notes}"
+
+    def _table(self) -> list[list[str]]:
+        """Without its empty columns."""
+        rows = [row.cells() for row in self.rows]
+        used = [index for index in range(len(_HEADINGS)) if any(cells[index] for cells in rows)]
+        return [[cells[index] for index in used] for cells in (_HEADINGS, *rows)] if rows else []
+
+    def _footer(self) -> list[str]:
+        if not self.rows:
+            return ["There is no convolution, pooling or norm in this function."]
+        ours = sum(row.kernel is not None for row in self.rows)
+        return [f"Under accelerate, jax_mkl runs {ours} of these {len(self)} ops.", *self.advice]
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """What runs each convolution, pooling and norm of ``accelerate(fn)(*args, **kwargs)``.
+
+    ``fn`` is traced and not run, and the arrays in its state are left as they were. The kernels are
+    those of this machine and of the backend in force, on one device.
+
+    Args:
+        fn: A stock function, one that uses our ops, or an accelerated one.
+        *args: Its arguments. A ``jax.ShapeDtypeStruct`` can stand for an array.
+        **kwargs: Likewise.
+
+    Returns:
+        A table for a terminal or a notebook. It is also a sequence of rows with the fields ``op``,
+        ``where``, ``inputs``, ``output``, ``kernel``, ``fused`` and ``reason``. Its ``advice`` says
+        what would gain more.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jax_mkl
+        >>> def layer(w, x):
+        ...     return jax.nn.relu(jax.lax.conv(x, w, (1, 1), "SAME"))
+        >>> (row,) = jax_mkl.explain(layer, jnp.ones((16, 8, 3, 3)), jnp.ones((4, 8, 32, 32)))
+        >>> row.op, row.fused, row.output.shape
+        ('conv', ('relu',), (4, 16, 32, 32))
+    """
+    if not callable(fn):
+        raise TypeError(f"explain: fn must be callable, got {fn!r}")
+    backend = current_backend()
+    rows: list[Row] = []
+    advice: dict[str | None, None] = {}
+
+    def observe(node: Node) -> None:
+        if row := _row(node, backend):
+            rows.append(row)
+            is_stock_gradient = "transpose(" in str(node.scope) and node.eqn.primitive not in OPS
+            advice[_AFTER_GRAD if is_stock_gradient else node.kernel and node.kernel.advice] = None
+
+    def rewrite(args: Any, kwargs: Any) -> None:
+        with traced_call(original(fn), args, kwargs) as traced:
+            rewriter, jaxpr = Rewriter(backend, observer=observe), traced.jaxpr
+            avals = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
+            compat.trace(lambda *consts: rewriter.run(jaxpr, consts), avals)
+
+    _with_stand_ins(rewrite, args, kwargs)
+    return Explanation(tuple(rows), tuple(filter(None, advice)))
+
+
+def _with_stand_ins(function: Callable[..., None], *arguments: Any) -> None:
+    """Call it with tracers in place of any ``ShapeDtypeStruct``."""
+    leaves, structure = jax.tree.flatten(arguments)
+    shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
+
+    def call(arrays: dict[int, Any]) -> None:
+        function(*structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    if shapes:
+        jax.eval_shape(call, shapes)
+    else:
+        function(*arguments)
+
+
+def _row(node: Node, backend: Backend) -> Row | None:
+    inputs, output = node.inputs[:2], node.outputs[:1]
+    fused: Sequence[str] = ()
+    routes: list[Route | Declined]
+    if node.kernel:
+        op, fused = node.kernel.op, node.kernel.fused
+        routes = [route for _, route in routes_of(node.kernel, node.inputs, backend)]
+    elif node.declined:
+        op, routes = node.declined.op, [Declined(node.declined.reason)]
+        inputs = list(node.declined.inputs)
+        output = inputs[:1] if op.endswith("norm") else output
+    elif node.eqn.primitive in OPS:
+        op, routes = OPS[node.eqn.primitive].name, [route_of(node.eqn)]
+        fused = list(_fused_into(node.params))
+    else:
+        return None
+    kernels = dict.fromkeys(route.kernel for route in routes if isinstance(route, Route))
+    reason = next((route.reason for route in routes if isinstance(route, Declined)), None)
+    types = tuple(map(_type, inputs)), _type(output[0])
+    return Row(op, str(node.scope), *types, ", ".join(kernels) or None, tuple(fused), reason)
+
+
+def _fused_into(params: dict[str, Any]) -> Iterator[str]:
+    """For an equation that binds one of our ops."""
+    fields = vars(params["epilogue"]) if "epilogue" in params else params
+    yield from (name for name in ("bias", "residual") if fields.get(name))
+    yield from (str(fields[name]) for name in ("activation", "clamp") if fields.get(name))
+
+
+def _type(value: Value) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(value.shape, value.dtype)
+
+
+def _type_text(array: jax.ShapeDtypeStruct) -> str:
+    name = array.dtype.name.replace("float", "f").replace("uint", "u").replace("int", "i")
+    return f"{name}[{','.join(map(str, array.shape))}]"

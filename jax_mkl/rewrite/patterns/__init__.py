@@ -1,0 +1,32 @@
+"""What ``accelerate`` recognises in a graph. Each module replaces what it finds with kernels."""
+
+from jax_mkl.core.backend import Backend
+from jax_mkl.rewrite import layouts
+from jax_mkl.rewrite.graph import Graph
+from jax_mkl.rewrite.patterns import activations, conv, norms, pool
+from jax_mkl.rewrite.rules import RULES
+
+# A program with none of these primitives has nothing to replace.
+ANCHORS = frozenset({*(primitive.name for primitive in RULES), *norms.ANCHORS})
+
+
+def apply(graph: Graph, backend: Backend, fuses: bool) -> None:
+    activations.name_clamps(graph)
+    _expect_orders(graph)
+    # The first to claim an activation gets it. Its gradient is free in a norm and in a max-pool,
+    # and costs a pass over memory after a convolution.
+    if fuses:
+        norms.replace_all(graph, backend)
+    pool.replace_all(graph, backend, fuses)
+    conv.replace_all(graph, backend, fuses)
+
+
+def _expect_orders(graph: Graph) -> None:
+    for node in graph.schedule():
+        if node.name == "conv_general_dilated":
+            node.output.order = conv.channels_last(node.params["dimension_numbers"].out_spec)
+        elif node.name in pool.REDUCTIONS:
+            node.output.order = layouts.full_order(node.inputs[0].shape, node.inputs[0].order)
+        elif plan := layouts.arrange(node, lambda value: value.order):
+            for value in node.outputs:
+                value.order = plan.results

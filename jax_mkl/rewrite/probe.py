@@ -1,0 +1,49 @@
+"""Finding out what this machine would run a kernel with."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import jaxprs_in_params
+
+from jax_mkl.core import compat
+from jax_mkl.core.backend import Backend
+from jax_mkl.core.backend import backend as using
+from jax_mkl.core.primitive import OPS
+from jax_mkl.core.routing import Declined, Route
+from jax_mkl.rewrite.graph import Kernel, Value
+from jax_mkl.rewrite.layouts import Environment
+
+
+def route_of(eqn: Any) -> Route | Declined:
+    """For an equation that binds one of our ops."""
+    op, avals = OPS[eqn.primitive], [var.aval for var in eqn.invars]
+    try:
+        return op.choose(*avals, **eqn.params)
+    except ValueError:
+        # There is no custom call for "onednn" to take. "auto" gives the reason without raising.
+        return op.choose(*avals, **{**eqn.params, "backend": "auto"})
+
+
+def routes_of(
+    kernel: Kernel, inputs: Sequence[Value], backend: Backend
+) -> list[tuple[Any, Route | Declined]]:
+    """Each of our equations that the kernel traces to, with its route."""
+
+    def run(*arrays: Any) -> list[Any]:
+        environment = Environment()
+        for value, array in zip(inputs, arrays, strict=True):
+            environment.put(value, array)
+        kernel.run(environment)
+        return []
+
+    with using(backend):
+        jaxpr, _ = compat.trace(run, [value.aval for value in inputs])
+    return [(eqn, route_of(eqn)) for eqn in _our_equations(jaxpr)]
+
+
+def _our_equations(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive in OPS:
+            yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _our_equations(inner)

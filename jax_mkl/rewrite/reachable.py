@@ -1,0 +1,154 @@
+"""The Python objects that a call can reach, and so can change."""
+
+import collections
+import contextlib
+import functools
+import sys
+import threading
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+# A container or an object, and a key, an index or an attribute in it.
+Place = tuple[Any, Any]
+
+_SEQUENCES = (list, collections.deque)
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
+_LEAVES = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, type, types.ModuleType)
+# Their own objects hold none of a model's state, and lead to everything else in the process.
+_FOREIGN = frozenset({"jax", "jaxlib", "jax_mkl", "numpy", *sys.stdlib_module_names})
+_NAMESPACES = (types.SimpleNamespace, threading.local, collections.UserDict, collections.UserList)
+# Where Haiku and Keras keep the state of the model that is running, if they have been imported.
+_AMBIENT = {
+    "haiku._src.base": "frame_stack",
+    "keras.src.backend.common.global_state": "GLOBAL_STATE_TRACKER",
+}
+
+
+class Reachable:
+    """What each place holds at this moment."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        # By identity: each object, with the nearest place that leads to it.
+        self.objects: dict[int, tuple[Any, Place | None]] = {}
+        self.contents: dict[int, tuple[Any, dict[Any, Any]]] = {}
+        ambient = [getattr(sys.modules.get(name), key, None) for name, key in _AMBIENT.items()]
+        stack: list[tuple[Any, Place | None]] = [(root, None) for root in (*ambient, *roots)]
+        while stack:
+            item, place = stack.pop()
+            if type(item) in _PLAIN or id(item) in self.objects:
+                continue
+            self.objects[id(item)] = item, place
+            if issubclass(type(item), _LEAVES) or type(item).__name__ == "ArrayImpl":
+                continue
+            stack += [(child, place) for child in _fixed_parts(item)]
+            for holder, entries in _places(item):
+                self.contents.setdefault(id(holder), (holder, {}))[1].update(entries)
+                stack += [(v, (holder, key)) for key, v in entries.items() if type(v) not in _PLAIN]
+
+    def entries(self) -> Iterator[tuple[Place, Any]]:
+        for holder, entries in self.contents.values():
+            for key, value in entries.items():
+                yield (holder, key), value
+
+    def restore(self, holder: Any) -> None:
+        """Put back all that ``holder`` held."""
+        entries = self.contents[id(holder)][1]
+        if isinstance(holder, _SEQUENCES):
+            holder.clear()
+            holder.extend(entries.values())
+            return
+        if isinstance(holder, dict) and "__builtins__" not in holder:
+            for key in holder.keys() - entries.keys():
+                del holder[key]
+        for key, value in entries.items():
+            write((holder, key), value)
+
+
+def write(place: Place, value: Any) -> None:
+    """Without running a subclass's hooks: they ran when the function itself wrote here."""
+    holder, key = place
+    if isinstance(holder, dict):
+        dict.__setitem__(holder, key, value)
+    elif isinstance(holder, _SEQUENCES):
+        (list if isinstance(holder, list) else collections.deque).__setitem__(holder, key, value)  # type: ignore[arg-type]
+    else:
+        key.__set__(holder, value)
+
+
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+def _fixed_parts(item: Any) -> Iterator[Any]:
+    """What ``item`` refers to, but has no place for that could be written."""
+    kind = type(item)
+    if issubclass(kind, tuple):
+        yield from item
+    elif kind is types.FunctionType:
+        yield from (item.__closure__, item.__defaults__, item.__kwdefaults__)
+    elif kind is types.MethodType:
+        yield from (item.__self__, item.__func__)
+    elif issubclass(kind, functools.partial):
+        yield from (item.func, item.args, item.keywords)
+    is_foreign = _package(kind.__module__) in _FOREIGN
+    if callable(item) and not is_foreign:
+        yield kind.__call__
+    if not is_foreign or callable(item) or issubclass(kind, _NAMESPACES):
+        with contextlib.suppress(AttributeError, TypeError):
+            is_local = issubclass(kind, threading.local)
+            yield (threading.local if is_local else object).__getattribute__(item, "__dict__")
+
+
+def _places(item: Any) -> Iterator[tuple[Any, dict[Any, Any]]]:
+    kind = type(item)
+    if issubclass(kind, dict):
+        yield item, dict(dict.items(item))
+    elif issubclass(kind, _SEQUENCES):
+        yield item, dict(enumerate(item))
+    elif kind is types.FunctionType:
+        yield item.__globals__, _globals_of(item)
+    if slots := _slots(kind):
+        entries = {}
+        for slot in slots:
+            with contextlib.suppress(AttributeError, ValueError):  # It is empty.
+                entries[slot] = slot.__get__(item)
+        yield item, entries
+
+
+@functools.lru_cache(maxsize=4096)
+def _slots(kind: type) -> list[Any]:
+    if kind is types.CellType:
+        return [vars(kind)["cell_contents"]]
+    return [
+        member
+        for base in kind.__mro__
+        if _package(base.__module__) not in _FOREIGN and "__slots__" in vars(base)
+        for member in vars(base).values()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+
+
+def _globals_of(function: types.FunctionType) -> dict[str, Any]:
+    """Those that it names, without the functions of other packages."""
+    scope = function.__globals__
+    home = _package(scope.get("__name__"))
+    if home in _FOREIGN:
+        return {}
+    return {
+        name: scope[name]
+        for name in _names_in(function.__code__)
+        if name in scope
+        and not (
+            type(scope[name]) is types.FunctionType and _package(scope[name].__module__) != home
+        )
+    }
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return (*code.co_names, *(name for nested in inner for name in _names_in(nested)))

@@ -1,0 +1,126 @@
+"""Tracing a call without losing what it does to Python objects.
+
+The function gets its arguments themselves, not copies, so arrays enter the trace as constants and
+all else is static. Whatever it stores in an object that it can reach is one more output of the
+trace, and the real array is written there afterwards. That is how Flax NNX variables, Keras
+variables and plain dictionaries end up as they would without us.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from jax_mkl.core import compat
+from jax_mkl.rewrite.reachable import Place, Reachable, write
+
+_FLAX_ERRORS = ("TraceContextError", "JaxTransformError")
+_ADVICE = (
+    "jax_mkl.accelerate writes back the state that it can reach from the function's arguments, its "
+    "closure and the globals that it names. Pass the module as an argument: "
+    "accelerate(step)(model, optimizer, batch)."
+)
+
+
+def _substitute(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Tuples cannot be written to, so they count as part of the place that holds them."""
+    if not isinstance(value, tuple):
+        return change(value)
+    items = [_substitute(item, change) for item in value]
+    if all(new is old for new, old in zip(items, value, strict=True)):
+        return value
+    return tuple.__new__(type(value), items)
+
+
+class TracedCall:
+    """``finish`` takes the outputs of ``jaxpr`` on ``consts``. Until then, objects hold tracers."""
+
+    jaxpr: Any
+    consts: list[Any]
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self._roots = roots
+        self._before = self._after = Reachable(roots)
+        # Flax lets an object be changed only under the trace that it was made in, which it notes.
+        self._outer = get_opaque_trace_state()
+        self._inner: Any = None
+        self._tracers: dict[int, Any] = {}
+        self._stored: list[tuple[Place, Any]] = []
+        self._leaves: list[Any] = []
+        self.is_finished = False
+
+    def stage(self, call: Callable[[], Any]) -> list[Any]:
+        self._inner, trace = get_opaque_trace_state(), compat.current_trace()
+        self._hand_over(self._before, self._outer, self._inner)
+
+        def note(value: Any) -> Any:
+            if compat.is_tracer_of(value, trace):
+                self._tracers[id(value)] = value
+                return None
+            return value
+
+        try:
+            self._leaves, self._structure = jax.tree.flatten(call(), is_leaf=self._was_there)
+        finally:
+            self._after = Reachable([*self._roots, *self._leaves])
+            for place, value in self._after.entries():
+                if _substitute(value, note) is not value:
+                    self._stored.append((place, value))
+            self._hand_over(self._after, self._inner, self._outer)
+        for leaf in self._leaves:
+            note(leaf)
+        return list(self._tracers.values())
+
+    def finish(self, outputs: Sequence[Any]) -> Any:
+        """Write the state back, and give the call's result."""
+        arrays = dict(zip(self._tracers, outputs, strict=True))
+
+        def real(value: Any) -> Any:
+            return arrays.get(id(value), value)
+
+        for place, value in self._stored:
+            write(place, _substitute(value, real))
+        self.is_finished = True
+        return self._structure.unflatten(map(real, self._leaves))
+
+    def undo(self) -> None:
+        """Leave no tracer behind."""
+        for (holder, _), _ in self._stored:
+            while id(holder) not in self._before.contents:
+                place = self._after.objects.get(id(holder), (None, None))[1]
+                if place is None:
+                    break
+                holder = place[0]
+            else:
+                self._before.restore(holder)
+
+    def _was_there(self, item: Any) -> bool:
+        return id(item) in self._before.objects and not isinstance(item, tuple)
+
+    @staticmethod
+    def _hand_over(reachable: Reachable, old: Any, new: Any) -> None:
+        for place, value in reachable.entries():
+            if type(value) is type(old) and value == old:
+                write(place, new)
+
+
+@contextmanager
+def traced_call(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Iterator[TracedCall]:
+    """If the block does not finish the call, the state is left as it was."""
+    traced = TracedCall([function, *args, *kwargs.values()])
+    try:
+        traced.jaxpr, traced.consts = compat.trace(
+            lambda: traced.stage(lambda: function(*args, **kwargs)), [], named_after=function
+        )
+        yield traced
+    except Exception as error:
+        if type(error).__name__ in _FLAX_ERRORS:
+            error.add_note(_ADVICE)
+        raise
+    finally:
+        if not traced.is_finished:
+            traced.undo()

@@ -234,8 +234,7 @@ def test_a_sharded_batch(stock_step, mode):
         function = jax.shard_map(model, mesh=mesh, in_specs=(P("batch"), P()), out_specs=P("batch"))
     with enabled(), jax.set_mesh(mesh):
         compiled = jax.jit(partial(step, model=function)).lower(x, w).compile()
-    assert {"max_pool", "max_pool_backward", "avg_pool"} <= set(targets_in(compiled))
-    assert mode != "shard_map" or sorted(targets_in(compiled)) == STEP_CALLS
+    assert sorted(targets_in(compiled)) == STEP_CALLS
     assert "all-gather" not in compiled.as_text()
     assert_same(compiled(x, w), stock_step)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import Shaped
-from jax_mkl.core.routing import Declined, Route
+from jax_mkl.core.routing import Declined
 from jax_mkl.ops.conv.general import recognize
 from jax_mkl.rewrite.rules.replacement import Replacement, Step, replace_with
 
@@ -23,9 +23,5 @@ def conv_general_dilated(
     found = recognize(lhs, rhs, **params)
     if isinstance(found, Declined):
         return found
-    if partitioned and backend == "auto":
-        route = found.choose(backend)
-        if isinstance(route, Route) and not route.sharded:
-            return Declined("XLA would gather the batch on every device")
     step = Step(found.op, found.operands, found.params)
     return replace_with(partial(found, backend=backend), [step], backend, partitioned)

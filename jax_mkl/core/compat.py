@@ -20,10 +20,7 @@ from jax._src.custom_partitioning_sharding_rule import (
 )
 from jax._src.lax import lax as private_lax
 from jax._src.named_sharding import UnspecifiedValue
-from jax._src.sharding_impls import UnspecifiedValue
-from jax.api_util import debug_info
 from jax.core import ShapedArray
-from jax.extend import linear_util
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir, partial_eval
 

@@ -20,8 +20,8 @@ def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
 
     Biases, residuals and activations are fused, frozen batch norms are folded into their
     convolutions, and channels-first networks are kept channels-last. Values and derivatives stay
-    the same, up to rounding. Wrap the model or the loss and take the gradient outside: once ``grad``
-    has taken a norm apart, it is no longer recognised. ``explain`` shows what is done.
+    the same, up to rounding. Wrap the model or the loss and take the gradient outside: once
+    ``grad`` has taken a norm apart, it is no longer recognised. ``explain`` shows what is done.
 
     Args:
         fn: Any function or module that ``jit`` could trace. Arguments that are not arrays are

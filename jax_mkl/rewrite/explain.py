@@ -15,7 +15,7 @@ from jax_mkl.rewrite.accelerate import original
 from jax_mkl.rewrite.graph import Node, Value
 from jax_mkl.rewrite.interpreter import Rewriter
 from jax_mkl.rewrite.probe import route_of, routes_of
-from jax_mkl.rewrite.state import traced_call
+from jax_mkl.rewrite.state import is_numpy_array, traced_call
 
 _HEADINGS = ("op", "where", "inputs", "output", "kernel", "fused, or why XLA keeps it")
 _AFTER_GRAD = (
@@ -136,9 +136,13 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
 
 def _with_stand_ins(function: Callable[..., None], *arguments: Any) -> None:
-    """Call it with tracers in place of any ``ShapeDtypeStruct``."""
+    """Call it with tracers in place of any ``ShapeDtypeStruct`` or NumPy array."""
     leaves, structure = jax.tree.flatten(arguments)
-    shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
+    shapes = {
+        i: leaf
+        for i, leaf in enumerate(leaves)
+        if isinstance(leaf, jax.ShapeDtypeStruct) or is_numpy_array(leaf)
+    }
 
     def call(arrays: dict[int, Any]) -> None:
         function(*structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))

@@ -66,8 +66,7 @@ def relabelled(node: Node) -> dict[int, int] | None:
     if (
         node.name not in VIEWS
         or len(node.inputs) != 1
-        or (node.name == "reshape"
-        and (node.params["dimensions"] is not None))
+        or (node.name == "reshape" and (node.params["dimensions"] is not None))
     ):
         return None
     before, after = node.inputs[0].shape, node.output.shape
@@ -103,7 +102,9 @@ def arrange(node: Node, order_of: Callable[[Value], Order | None]) -> Arrangemen
         return None
     if not held or not held[0][0].shape:
         return None
-    order = full_order(held[0][0].shape, held[0][1])
+    # An operand with fewer long axes says less about where the others belong.
+    value, order = max(held, key=lambda pair: len(long_axes(pair[0].shape)))
+    order = full_order(value.shape, order)
     if node.name not in _REDUCTIONS:
         return Arrangement(order, order)
     kept = [axis for axis in order if axis not in node.params["axes"]]

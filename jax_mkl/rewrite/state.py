@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jax_mkl.core import compat
@@ -32,6 +34,15 @@ def _substitute(value: Any, change: Callable[[Any], Any]) -> Any:
     if all(new is old for new, old in zip(items, value, strict=True)):
         return value
     return tuple.__new__(type(value), items)
+
+
+def is_numpy_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
+
+
+def _as_jax(value: Any) -> Any:
+    """NumPy would compute ``x.mean()`` itself, out of our sight."""
+    return jnp.asarray(value) if is_numpy_array(value) and value.ndim else value
 
 
 class TracedCall:
@@ -111,6 +122,8 @@ def traced_call(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Iterator[TracedCall]:
     """If the block does not finish the call, the state is left as it was."""
+    args = _substitute(tuple(args), _as_jax)
+    kwargs = {name: _substitute(value, _as_jax) for name, value in kwargs.items()}
     traced = TracedCall([function, *args, *kwargs.values()])
     try:
         traced.jaxpr, traced.consts = compat.trace(

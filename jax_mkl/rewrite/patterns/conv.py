@@ -29,12 +29,24 @@ def channels_last(spec: Sequence[int]) -> Order:
 
 def replace_all(graph: Graph, backend: Backend, fuses: bool) -> None:
     for node in graph.named("conv_general_dilated"):
-        if (rule := single.ask(node, backend)) is None:
-            continue
+        rule = single.ask(node, backend)
         found = recognize(*(value.aval for value in node.inputs), **node.params)
-        is_filter_grad = isinstance(found, Declined) or found.op is primitives.filter_grad
-        if is_filter_grad or not _replace_layer(graph, node, backend, fuses):
+        if isinstance(found, Declined):
+            continue
+        is_wanted = rule is not None or _has_faster_gradient(found, backend)
+        is_layer = is_wanted and found.op is not primitives.filter_grad
+        if not (is_layer and _replace_layer(graph, node, backend, fuses)) and rule:
             single.replace(graph, node, rule)
+
+
+def _has_faster_gradient(found: Replacement, backend: Backend) -> bool:
+    """Then the op is worth binding even where its forward pass lowers to lax."""
+    if backend != "auto" or found.op is not primitives.forward:
+        return False
+    (y,) = found.op.results(*found.operands, **found.params)
+    params = {"geometry": found.geometry, "bias": False}
+    route = primitives.filter_grad.choose(found.operands[0], y, backend=backend, **params)
+    return not isinstance(route, Declined)
 
 
 @dataclass(frozen=True)

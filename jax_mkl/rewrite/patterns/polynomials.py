@@ -149,11 +149,10 @@ def as_spread(polynomial: Polynomial) -> Spread:
     """The atom that is the root of ``polynomial``."""
     epsilon = polynomial.get(UNIT, 0.0)
     rest = subtract(polynomial, constant(epsilon))
-    for atom in atoms(rest):
+    for over in {atom.over for atom in atoms(rest) if isinstance(atom, Mean)}:
         for centred in (True, False):
-            if isinstance(atom, Mean) and equal(rest, second_moment(atom.over, centred)):
-                if epsilon >= 0:
-                    return Spread(atom.over, centred, epsilon)
+            if epsilon >= 0 and equal(rest, second_moment(over, centred)):
+                return Spread(over, centred, epsilon)
     raise UnreadableError
 
 

@@ -31,9 +31,9 @@ def is_readable(node: Node) -> bool:
 class Reader:
     """Numbers the axes of ``x``, in parts fine enough to describe its ``reshaped`` form too.
 
-    A value is read for given ``Axes``, which say where in ``x`` its elements are taken to lie. These
-    are handed down to its operands, and must arrive at ``x`` as its own. An axis that holds only a
-    negative number ``~i`` is read at position ``i``.
+    A value is read for given ``Axes``, which say where in ``x`` its elements are taken to lie.
+    These are handed down to its operands, and must arrive at ``x`` as its own. An axis that holds
+    only a negative number ``~i`` is read at position ``i``.
     """
 
     def __init__(self, x: Value, reshaped: Sequence[Any], last_position: int) -> None:

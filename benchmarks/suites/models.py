@@ -71,8 +71,9 @@ class Model:
         from benchmarks.suites._models import in_equinox
 
         images = np.moveaxis(random_array(self.shape), -1, 1).copy()
-        arguments = *in_equinox.build(self.network), images
-        return self._step(jax_mkl.accelerate(in_equinox.apply), arguments, in_equinox.as_weights)
+        arrays, static, state = in_equinox.build(self.network)
+        apply = jax_mkl.accelerate(partial(in_equinox.apply, static))
+        return self._step(apply, (arrays, state, images), in_equinox.as_weights)
 
     def pytorch(self) -> list[Task]:
         import torch

@@ -63,10 +63,13 @@ def _loaded(layer, kernel=None, scale=None, bias=None):
 
 
 def build(network):
-    return eqx.nn.make_with_state(Model)(network)
+    """The model's arrays, all else in it, and its state."""
+    model, state = eqx.nn.make_with_state(Model)(network)
+    return *eqx.partition(model, eqx.is_inexact_array), state
 
 
-def apply(model, state, images):
+def apply(static, arrays, state, images):
+    model = eqx.combine(arrays, static)
     return jax.vmap(model, (0, None), (0, None), axis_name="batch")(images, state)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, overload
 
 import jax
+import jax.numpy as jnp
 
 from jax_mkl.core import compat
 from jax_mkl.core.backend import Backend, current_backend
@@ -125,32 +126,28 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
             is_stock_gradient = "transpose(" in str(node.scope) and node.eqn.primitive not in OPS
             advice[_AFTER_GRAD if is_stock_gradient else node.kernel and node.kernel.advice] = None
 
-    def rewrite(args: Any, kwargs: Any) -> None:
-        with traced_call(original(fn), args, kwargs) as traced:
-            rewriter, jaxpr = Rewriter(backend, observer=observe), traced.jaxpr
-            avals = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
-            compat.trace(lambda *consts: rewriter.run(jaxpr, consts), avals)
+    def call() -> Any:
+        named = {name: _with_stand_ins(value) for name, value in kwargs.items()}
+        return original(fn)(*map(_with_stand_ins, args), **named)
 
-    _with_stand_ins(rewrite, args, kwargs)
+    with traced_call(call, (), {}) as traced:
+        rewriter, jaxpr = Rewriter(backend, observer=observe), traced.jaxpr
+        avals = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
+        compat.trace(lambda *consts: rewriter.run(jaxpr, consts), avals)
     return Explanation(tuple(rows), tuple(filter(None, advice)))
 
 
-def _with_stand_ins(function: Callable[..., None], *arguments: Any) -> None:
-    """Call it with tracers in place of any ``ShapeDtypeStruct`` or NumPy array."""
-    leaves, structure = jax.tree.flatten(arguments)
-    shapes = {
-        i: leaf
-        for i, leaf in enumerate(leaves)
-        if isinstance(leaf, jax.ShapeDtypeStruct) or is_numpy_array(leaf)
-    }
+def _with_stand_ins(argument: Any) -> Any:
+    """With a tracer of unknown value for each ``ShapeDtypeStruct`` or NumPy array."""
 
-    def call(arrays: dict[int, Any]) -> None:
-        function(*structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
+    def needs_one(leaf: Any) -> bool:
+        return isinstance(leaf, jax.ShapeDtypeStruct) or is_numpy_array(leaf)
 
-    if shapes:
-        jax.eval_shape(call, shapes)
-    else:
-        function(*arguments)
+    def stand_in(leaf: Any) -> Any:
+        return jax.lax.optimization_barrier(jnp.zeros_like(leaf)) if needs_one(leaf) else leaf
+
+    is_changed = any(map(needs_one, jax.tree.leaves(argument)))
+    return jax.tree.map(stand_in, argument) if is_changed else argument
 
 
 def _row(node: Node, backend: Backend) -> Row | None:

@@ -1,0 +1,93 @@
+"""A pretrained ResNet-18 in stock Flax gives the same logits under `accelerate`, sooner.
+
+    pip install ".[examples]"
+    python examples/resnet18.py
+
+The weights are timm/resnet18.a1_in1k from the Hugging Face Hub, a download of 47 MB.
+"""
+
+import timeit
+
+import flax.linen as nn
+import jax
+import numpy as np
+from flax.traverse_util import unflatten_dict
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
+from sklearn.datasets import load_sample_images
+
+import jax_mkl
+
+CHECKPOINT = "timm/resnet18.a1_in1k"
+
+
+def conv_norm(x, features, size, stride, names):
+    x = nn.Conv(features, (size, size), stride, size // 2, use_bias=False, name=names[0])(x)
+    return nn.BatchNorm(use_running_average=True, name=names[1])(x)
+
+
+class Block(nn.Module):
+    features: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x):
+        y = nn.relu(conv_norm(x, self.features, 3, self.stride, ("conv1", "bn1")))
+        y = conv_norm(y, self.features, 3, 1, ("conv2", "bn2"))
+        if self.stride > 1:
+            x = conv_norm(x, self.features, 1, self.stride, ("downsample_0", "downsample_1"))
+        return nn.relu(x + y)
+
+
+class ResNet18(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.relu(conv_norm(x, 64, 7, 2, ("conv1", "bn1")))
+        x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        for stage, features in enumerate((64, 128, 256, 512), start=1):
+            x = Block(features, 1 if stage == 1 else 2, name=f"layer{stage}_0")(x)
+            x = Block(features, 1, name=f"layer{stage}_1")(x)
+        return nn.Dense(1000, name="fc")(x.mean((1, 2)))
+
+
+def load_variables():
+    """The checkpoint as the variables of `ResNet18`."""
+    variables = {}
+    for key, array in load_file(hf_hub_download(CHECKPOINT, "model.safetensors")).items():
+        *path, kind = key.replace(".0.", "_0.").replace(".1.", "_1.").split(".")
+        if kind.startswith("running_"):
+            variables["batch_stats", *path, kind.removeprefix("running_")] = array
+        elif kind == "weight" and array.ndim > 1:
+            kernel = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
+            variables["params", *path, "kernel"] = kernel
+        elif kind in ("weight", "bias"):
+            variables["params", *path, "scale" if kind == "weight" else "bias"] = array
+    return jax.device_put(unflatten_dict(variables))
+
+
+def load_images():
+    """scikit-learn's two photographs, cropped and normalised as for ImageNet."""
+    photos = np.stack(load_sample_images().images)[:, :, 106:533] / np.float32(255)
+    photos = jax.image.resize(photos, (len(photos), 224, 224, 3), "linear")
+    return (photos - np.float32([0.485, 0.456, 0.406])) / np.float32([0.229, 0.224, 0.225])
+
+
+def measure(name, apply, variables, images):
+    predict = jax.jit(apply)
+    logits = np.asarray(predict(variables, images))
+    times = timeit.repeat(lambda: predict(variables, images).block_until_ready(), number=1)
+    print(f"{name:12} {min(times) * 1000:6.1f} ms, ImageNet classes {logits.argmax(-1).tolist()}")
+    return logits
+
+
+def main():
+    model, variables, images = ResNet18(), load_variables(), load_images()
+    print(jax_mkl.explain(model.apply, variables, images), end="\n\n")
+    stock = measure("stock", model.apply, variables, images)
+    accelerated = measure("accelerated", jax_mkl.accelerate(model.apply), variables, images)
+    print(f"The logits differ by at most {np.abs(accelerated - stock).max():.1e}.")
+    np.testing.assert_allclose(accelerated, stock, rtol=0, atol=1e-3)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Comparing an accelerated function with the stock one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jax_mkl
+from tests.support import targets_in
+
+# XLA's optimiser would take most of these tests' time.
+QUICKLY = {"xla_backend_optimization_level": 0}
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def conv(x, w, padding="SAME"):
+    return lax.conv_general_dilated(
+        x, w, (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def assert_close(actual, expected, tolerance=2e-4):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        got, wanted = (np.asarray(array, np.float64) for array in (got, wanted))
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale)
+
+
+def with_gradients(function):
+    def both(*args):
+        results, pullback = jax.vjp(function, *args)
+        cotangents = jax.tree.map(lambda y: jnp.asarray(normal(*y.shape, seed=9), y.dtype), results)
+        return results, pullback(cotangents)
+
+    return both
+
+
+def compare(accelerated, stock, *args, tolerance=2e-4):
+    """Both must give the same. Gives the custom calls, which only the first can have."""
+    compiled = jax.jit(lambda *a: (accelerated(*a), stock(*a))).lower(*args).compile(QUICKLY)
+    assert_close(*compiled(*args), tolerance)
+    return targets_in(compiled)
+
+
+def check(function, *args, tolerance=2e-4):
+    """Values and gradients must be the stock ones. Gives the ops on our kernels, as text."""
+    accelerated = with_gradients(jax_mkl.accelerate(function))
+    targets = compare(accelerated, with_gradients(function), *args, tolerance=tolerance)
+    rows = [row for row in jax_mkl.explain(function, *args) if row.kernel]
+    assert bool(targets) == bool(rows)
+    return ["+".join([row.op, *row.fused]) for row in rows]

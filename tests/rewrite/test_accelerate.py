@@ -1,0 +1,289 @@
+"""Transformations, nested programs, effects, state and calls outside jit."""
+
+import types
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_mkl
+from jax_mkl import accelerate, explain
+from tests.rewrite.comparing import assert_close, check, compare, conv, normal, with_gradients
+from tests.support import custom_calls
+
+pytestmark = pytest.mark.usefixtures("onednn")
+
+X, W = normal(4, 5, 5, 3), normal(3, 3, 3, 3)
+LAYER = ["conv", "batch_norm+residual+relu"]
+
+
+def layer(x, w, axis_name=None):
+    norm = nn.BatchNorm(False, use_bias=False, use_scale=False, axis_name=axis_name)
+    return jax.nn.relu(norm.apply({}, conv(x, w), mutable=True)[0] + x)
+
+
+def pooled(x, w):
+    return nn.max_pool(layer(x, w), (3, 3), (2, 2))
+
+
+def mesh_of(kind):
+    return jax.make_mesh((2,), ("d",), axis_types=(kind,))
+
+
+def shard_mapped(function):
+    body = partial(function, axis_name="d")
+    return jax.shard_map(
+        body, mesh=mesh_of(AxisType.Auto), in_specs=(P("d"), P()), out_specs=P("d")
+    )
+
+
+def with_custom_jvp(function):
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(lambda primals, tangents: (function(*primals), conv(tangents[0], primals[1])))
+    return wrapped
+
+
+def with_custom_vjp(function):
+    wrapped = jax.custom_vjp(lambda x, w: function(x, w))
+    wrapped.defvjp(lambda x, w: (function(x, w), w), lambda w, g: (conv(g, w), 2 * w))
+    return wrapped
+
+
+def squared(function):
+    return lambda *args: jnp.square(function(*args)).mean()
+
+
+TRANSFORMATIONS = {
+    "jit": lambda f: jax.jit(lambda x, w: f(x * np.float32([1, 2, 3]), w)),
+    "scan": lambda f: lambda x, w: lax.scan(lambda x, _: (f(x, w), None), x, length=2)[0],
+    "cond": lambda f: lambda x, w: lax.cond(x.max() > 0, f, lambda x, _: x, x, w),
+    "checkpoint": jax.checkpoint,
+    "shard_map": shard_mapped,
+    "custom_jvp": with_custom_jvp,
+    "custom_vjp": with_custom_vjp,
+    "vmap": lambda f: (
+        lambda x, w: jax.vmap(partial(f, w=w, axis_name="b"), axis_name="b")(x[:, None])
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_transformation_in_either_order(name):
+    transform = TRANSFORMATIONS[name]
+    stock = with_gradients(transform(layer))
+    for accelerated in (accelerate(transform(layer)), transform(accelerate(layer))):
+        targets = compare(with_gradients(accelerated), stock, X, W)
+        assert "conv" in targets
+        # A forward-mode rule gets the single-op rules alone.
+        assert "norm_affine" in targets or name == "custom_jvp"
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: lambda x, w: lax.fori_loop(0, (x.max() > 0) + 1, lambda _, x: f(x, w), x),
+        lambda f: lambda x, w: jax.jvp(f, (x, w), (x**2, w**2)),
+        lambda f: lambda x, w: jax.grad(squared(jax.grad(squared(f), 1)))(x, w),
+        lambda f: lambda x, w: jax.vmap(f, (None, 0))(x, jnp.stack([w, w**2])),
+    ],
+    ids=["while", "jvp", "second_order", "ensemble"],
+)
+def test_other_transformations(transform):
+    def both(x, w):
+        return accelerate(transform(layer))(x, w), transform(accelerate(layer))(x, w)
+
+    assert "conv" in compare(both, lambda *args: (transform(layer)(*args),) * 2, X, W)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_batch(kind):
+    with jax.set_mesh(mesh := mesh_of(kind)):
+        x = jax.device_put(X, NamedSharding(mesh, P("d")))
+        ours, stock = (jax.value_and_grad(squared(f)) for f in (accelerate(pooled), pooled))
+        assert {"conv", "norm_affine", "max_pool"} <= set(compare(ours, stock, x, W))
+
+
+def test_symbolic_batch():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 5, 5, 3"), "float32")
+    assert jax.eval_shape(accelerate(pooled), shape, W).shape == (shape.shape[0], 2, 2, 3)
+
+
+def test_around_a_gradient_a_pool_runs_forward_once():
+    step = jax.value_and_grad(squared(pooled), (0, 1))
+    targets = compare(accelerate(step), step, X, W)
+    assert [name for name in targets if "pool" in name] == ["max_pool", "max_pool_backward"]
+    assert {"conv_input_grad", "conv_filter_grad"} <= set(targets)
+    assert "jax.grad(jax_mkl.accelerate(loss))" in explain(step, X, W).advice[0]
+    assert not explain(jax.grad(accelerate(squared(pooled))), X, W).advice
+
+
+def test_effects_keep_their_order():
+    seen = []
+
+    def function(x, gain):
+        mean = x.mean((0, 1, 2))
+        jax.debug.callback(lambda _: seen.append("mean"), mean, ordered=True)
+        gain[...] = mean
+        gain[...] *= 2
+        jax.debug.callback(lambda: seen.append("gain"), ordered=True)
+        return (x - mean) * lax.rsqrt(x.var((0, 1, 2)) + 1e-5) * gain[...]
+
+    expected = (X - X.mean((0, 1, 2))) / X.std((0, 1, 2)) * 2 * X.mean((0, 1, 2))
+    for wrapped in (accelerate(function), jax.jit(accelerate(function))):
+        gain = jax.new_ref(jnp.zeros(3))
+        assert_close((wrapped(X, gain), gain[...]), (expected, 2 * X.mean((0, 1, 2))))
+    jax.effects_barrier()
+    assert seen == ["mean", "gain"] * 2
+
+
+def test_leaves_that_are_not_arrays_are_static():
+    def function(x, mode, *, repeats):
+        return {"y": [conv(x, W)] * repeats if mode == "conv" else None, "mode": mode}
+
+    result = accelerate(function)(X, "conv", repeats=2)
+    assert result["mode"] == "conv"
+    assert_close(result["y"], [conv(X, W)] * 2)
+
+
+def test_eager_calls_compile_once_and_see_new_values():
+    compilations = []
+    settings = types.SimpleNamespace(w=W.copy(), shift=1.0)
+
+    def function(x, count):
+        return jax.nn.relu(conv(x, settings.w)) * count + settings.shift
+
+    def listen(event, *_, **__):
+        compilations.extend([event] * event.endswith("backend_compile_duration"))
+
+    def compiles(count):
+        count = jnp.float32(count)
+        expected, before = function(X, count), len(compilations)
+        assert_close(accelerate(function)(X, count), expected)
+        return len(compilations) - before
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        assert compiles(1) == 1
+        settings.w *= 2
+        assert compiles(2) == 0
+        settings.shift = 5.0
+        assert compiles(2) == 1
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_eager_gradient_uses_the_current_custom_rule():
+    def function(x, factor):
+        identity = jax.custom_vjp(lambda x: x)
+        identity.defvjp(lambda x: (x, None), lambda _, g: (factor * g,))
+        return identity(x)
+
+    assert [jax.grad(accelerate(function))(1.0, factor) for factor in (2, 3)] == [2, 3]
+
+
+def test_plain_state_is_written_back():
+    log, total, record = [], 0, {"pair": (0, "kept")}
+
+    def function(x, record):
+        nonlocal total
+        total += jnp.sum(x)
+        log.append(jnp.max(x))
+        record["pair"] = jnp.min(x), record["pair"][1]
+        return record
+
+    x = jnp.arange(1.0, 4.0)
+    assert accelerate(function)(x, record) is record
+    explain(function, 2 * x, record)
+    assert (total, log, record) == (6, [3], {"pair": (1, "kept")})
+
+
+class Network(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.conv = nnx.Conv(3, 4, (3, 3), use_bias=False, rngs=rngs)
+        self.norm, self.dropout = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        y = self.dropout(self.norm(self.conv(x)))
+        self.peak = nnx.Intermediate(y.max())
+        return y
+
+
+def variables(*objects):
+    leaves = jax.tree.leaves(nnx.state(objects))
+    return [leaf for leaf in leaves if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)]
+
+
+def test_nnx_state_is_written_back():
+    def train(wrap):
+        model = Network()
+        optimizer = nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param)
+
+        def step(model, optimizer):
+            optimizer.update(model, nnx.grad(lambda model: model(X).std())(model))
+
+        wrap(step)(model, optimizer)
+        wrap(lambda: step(model, optimizer))()
+        wrap(model)(X)
+        return variables(model, optimizer)
+
+    assert_close(train(accelerate), train(lambda function: function))
+
+
+def test_failure_and_explain_leave_state_alone():
+    def fail(model):
+        model(X)
+        raise KeyError
+
+    model = Network()
+    with pytest.raises(KeyError):
+        accelerate(fail)(model)
+    explain(model, X)
+    assert_close(variables(model), variables(Network()))
+    model(X)
+
+
+def test_state_out_of_reach_raises():
+    class Registry:
+        model = Network()
+
+    with pytest.raises(Exception, match="Pass the module as an argument"):
+        accelerate(lambda x: Registry.model(x))(X)
+
+
+def test_what_has_no_kernel_is_left_alone():
+    with jax.enable_x64():
+        x, w = X.astype(np.float64), W.astype(np.float64)
+        assert check(layer, x, w) == []
+        assert all("float64" in row.reason for row in explain(layer, x, w))
+    with jax_mkl.backend("xla"):
+        assert not custom_calls(accelerate(pooled), X, W)
+
+
+def test_explain():
+    def model(x, w):
+        with jax.named_scope("<stem>"):
+            return jnp.maximum(layer(x, w) + conv(x, w), 0)
+
+    report = explain(accelerate(model), jax.ShapeDtypeStruct(X.shape, X.dtype), w=W)
+    assert ["+".join([row.op, *row.fused]) for row in report] == [*LAYER, "conv+residual"]
+    assert [array.shape for array in report[0].inputs] == [X.shape, W.shape]
+    assert all(text in str(report) for text in (report[0].kernel, "f32[4,5,5,3]", "jax.nn.relu"))
+    assert "<td>&lt;stem&gt;</td>" in report._repr_html_()
+    (own,) = explain(partial(jax_mkl.conv, activation="relu"), X, W)
+    assert (own.op, own.fused) == ("conv", ("relu",))
+    assert "no convolution" in str(explain(jnp.sin, X))
+
+
+@pytest.mark.parametrize("function", [accelerate, explain])
+def test_not_a_function(function):
+    with pytest.raises(TypeError, match=f"{function.__name__}: fn must be callable, got 3"):
+        function(3)

@@ -23,9 +23,13 @@ from jax_mkl.ops.pool.winners import (
     max_pool_with_argmax,
     max_unpool,
 )
+from jax_mkl.rewrite.accelerate import accelerate
+from jax_mkl.rewrite.enable import disable, enable
+from jax_mkl.rewrite.explain import explain
 
 __all__ = [
     "__version__",
+    "accelerate",
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "avg_pool",
@@ -37,6 +41,9 @@ __all__ = [
     "conv_input_grad",
     "conv_transpose",
     "dense",
+    "disable",
+    "enable",
+    "explain",
     "export",
     "group_norm",
     "info",

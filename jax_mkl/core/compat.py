@@ -1,14 +1,25 @@
 """Every private JAX import, and every difference between the JAX versions that we support."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
+import jax
 import jaxlib.version
 from jax._src import core as private_core
+from jax._src import linear_util
+from jax._src import util as private_util
+from jax._src.api_util import debug_info
 from jax._src.custom_partitioning_sharding_rule import (
     sdy_sharding_rule_to_mlir,
     str_to_sdy_sharding_rule,
 )
+from jax._src.lax import lax as private_lax
+from jax._src.named_sharding import UnspecifiedValue
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir, partial_eval
@@ -48,3 +59,160 @@ def sharding_rule_attribute(rule: str, operands: Sequence[Any], results: Sequenc
 
 def result_types(ctx: mlir.LoweringRuleContext) -> list[Any]:
     return [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
+
+
+def weakly_typed(array: Any) -> Any:
+    """``array``, giving way in type promotion as a Python scalar does."""
+    return private_lax._convert_element_type(array, array.dtype, weak_type=True)
+
+
+def varying_and_weak_like(array: Any, aval: ShapedArray) -> Any:
+    """``array``, as weakly typed as ``aval`` and varying over its manual mesh axes too."""
+    missing = aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
+    if missing:
+        array = jax.lax.pcast(array, tuple(sorted(missing, key=str)), to="varying")
+    return weakly_typed(array) if aval.weak_type else array
+
+
+def cache_while_alive(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Cache by the arguments and JAX's tracing context, for as long as the first one lives."""
+    return private_util.weakref_lru_cache(function)
+
+
+def trace(
+    function: Callable[..., Sequence[Any]],
+    avals: Sequence[Any],
+    *,
+    like: Any = None,
+    named_after: Callable[..., Any] | None = None,
+) -> tuple[Any, list[Any]]:
+    """An open jaxpr and its constants. Errors name the jaxpr ``like``, or ``named_after``."""
+    info = like.debug_info if like else debug_info("accelerate", named_after or function, (), {})
+    wrapped = linear_util.wrap_init(function, debug_info=info.with_unknown_names())
+    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, list(avals))
+    return jaxpr, list(consts)
+
+
+def is_program(value: Any) -> bool:
+    """Whether it is a jaxpr, open or closed. Newer versions have one class for both."""
+    return type(value).__name__ in ("Jaxpr", "ClosedJaxpr")
+
+
+def split_program(program: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr, and the values of its first inputs."""
+    return getattr(program, "jaxpr", program), list(getattr(program, "consts", ()))
+
+
+def program_like(model: Any, jaxpr: Any, consts: Sequence[Any]) -> Any:
+    """The inverse of ``split_program(model)``."""
+    return type(model)(jaxpr, list(consts)) if hasattr(model, "consts") else jaxpr
+
+
+def current_trace() -> Any:
+    return private_core.trace_ctx.trace
+
+
+def is_tracer_of(value: Any, owner: Any) -> bool:
+    return issubclass(type(value), private_core.Tracer) and value._trace is owner
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    """The results of an equation's primitive, given parameters in the form that equations hold."""
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def has_side_effects(eqn: JaxprEqn) -> bool:
+    """Whether it must run, and in its turn. To use a named axis is not a side effect."""
+    return any(
+        not isinstance(effect, private_core.NamedAxisEffect) for effect in eqn.effects
+    ) or any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in eqn.invars)
+
+
+def is_plain_jit(eqn: JaxprEqn) -> bool:
+    """Whether it is a ``jit`` that does nothing but call its program."""
+    params = eqn.params
+    return (
+        eqn.primitive.name == "jit"
+        and not (params["jaxpr"].consts or params["compiler_options_kvs"])
+        and all(
+            isinstance(given, UnspecifiedValue)
+            for given in (*params["in_shardings"], *params["out_shardings"])
+        )
+        and all(given is None for given in (*params["in_layouts"], *params["out_layouts"]))
+    )
+
+
+# What follows is for `enable` alone. It is looked up late, so that a JAX release which moves it
+# breaks nothing else.
+
+
+def lowering_tables() -> list[dict[Primitive, Any]]:
+    """JAX's lowering rules: the table for the CPU, the common one, then other platforms' tables."""
+    private_mlir = importlib.import_module("jax._src.interpreters.mlir")
+    by_platform = private_mlir._platform_specific_lowerings
+    others = [table for platform, table in by_platform.items() if platform != "cpu"]
+    return [by_platform["cpu"], private_mlir._lowerings, *others]
+
+
+def wrap_lowering(entry: Any, wrapper: Callable[..., Any]) -> Any:
+    """A table's entry that calls ``wrapper(its rule, ctx, *operands, **params)`` instead."""
+    return dataclasses.replace(entry, rule=partial(wrapper, entry.rule))
+
+
+def lowers_for_cpu_alone(ctx: mlir.LoweringRuleContext) -> bool:
+    # Inside one branch of a multi-platform program, `platforms` is only that branch's.
+    module = ctx.module_context
+    return (
+        set(module.platforms) == {"cpu"} and not module.shape_poly_state.has_platform_index_argument
+    )
+
+
+def marking(marks: Mapping[str, str | None]) -> AbstractContextManager[Any]:
+    """Mark the equations that are traced inside, and all that transformations make of them.
+
+    None removes a mark. JAX's caches tell equations with different marks apart.
+    """
+    metadata = importlib.import_module("jax.experimental.xla_metadata")
+    return metadata.set_xla_metadata(**marks)
+
+
+def marks_in_force() -> Mapping[str, str]:
+    return marks_of(private_core.JaxprEqnContext())
+
+
+def marks_of(equation_context: Any) -> Mapping[str, str]:
+    return (equation_context and equation_context.xla_metadata) or {}
+
+
+@contextmanager
+def taking_marks(ctx: mlir.LoweringRuleContext, names: Sequence[str]) -> Iterator[dict[str, str]]:
+    """Give these marks of the equation that is being lowered, and keep them out of the program."""
+    taken = {name: mark for name, mark in marks_of(ctx.jaxpr_eqn_ctx).items() if name in names}
+    with marking(dict.fromkeys(taken)):
+        if taken:
+            ctx.jaxpr_eqn_ctx = private_core.JaxprEqnContext()
+        yield taken
+
+
+def check_marks() -> None:
+    """Raise now what the functions above would raise later, in the middle of a user's program.
+
+    To lower something would be surer, but that starts JAX's devices, which the user may yet want
+    to configure.
+    """
+    with marking({"jax_mkl_probe": "true"}):
+        (equation,) = jax.make_jaxpr(jax.lax.neg)(jax.ShapeDtypeStruct((), "float32")).eqns
+        if not all(
+            "jax_mkl_probe" in marks for marks in (marks_of(equation.ctx), marks_in_force())
+        ):
+            raise LookupError("equations do not keep their metadata")
+    private_mlir = importlib.import_module("jax._src.interpreters.mlir")
+    for owner, field in [
+        (private_mlir.LoweringRuleContext, "jaxpr_eqn_ctx"),
+        (private_mlir.ModuleContext, "platforms"),
+        (private_mlir.ModuleContext, "shape_poly_state"),
+        (private_mlir.ShapePolyLoweringState, "has_platform_index_argument"),
+    ]:
+        if field not in inspect.get_annotations(owner):
+            raise LookupError(f"{owner.__name__} has no {field}")

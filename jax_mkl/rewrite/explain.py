@@ -124,7 +124,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         if row := _row(node, backend):
             rows.append(row)
             is_stock_gradient = "transpose(" in str(node.scope) and node.eqn.primitive not in OPS
-            advice[_AFTER_GRAD if is_stock_gradient else node.kernel and node.kernel.advice] = None
+            own = node.kernel.advice if node.kernel else None
+            advice[_AFTER_GRAD if is_stock_gradient else own] = None
 
     def call() -> Any:
         named = {name: _with_stand_ins(value) for name, value in kwargs.items()}

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from jax.extend import source_info_util
@@ -79,7 +80,10 @@ class Rewriter:
         if node.kernel:
             with backend(self.backend):
                 node.kernel.run(environment)
-        elif programs and (self.observer or any(map(_has_candidates, programs))):
+        elif programs and self.observer:
+            # An observer that is new to the caches sees a program again each time it is called.
+            calls.run_call(replace(self, observer=partial(self.observer)), node, environment)
+        elif any(map(_has_candidates, programs)):
             calls.run_call(self, node, environment)
         else:
             _run_stock(node, environment)

@@ -81,4 +81,4 @@ def _frozen(value: Any) -> Hashable:
         hash(value)
     except TypeError:
         return _Keyed(id(value), value)
-    return type(value), value
+    return type(value).__name__, value

@@ -73,8 +73,10 @@ def write(place: Place, value: Any) -> None:
     holder, key = place
     if isinstance(holder, dict):
         dict.__setitem__(holder, key, value)
-    elif isinstance(holder, _SEQUENCES):
-        (list if isinstance(holder, list) else collections.deque).__setitem__(holder, key, value)  # type: ignore[arg-type]
+    elif isinstance(holder, list):
+        list.__setitem__(holder, key, value)
+    elif isinstance(holder, collections.deque):
+        holder[key] = value
     else:
         key.__set__(holder, value)
 
@@ -104,7 +106,7 @@ def _fixed_parts(item: Any) -> Iterator[Any]:
 
 
 def _places(item: Any) -> Iterator[tuple[Any, dict[Any, Any]]]:
-    kind = type(item)
+    kind: Any = type(item)
     if issubclass(kind, dict):
         yield item, dict(dict.items(item))
     elif issubclass(kind, _SEQUENCES):

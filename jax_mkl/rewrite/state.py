@@ -8,6 +8,7 @@ variables and plain dictionaries end up as they would without us.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -45,51 +46,59 @@ def _as_jax(value: Any) -> Any:
     return jnp.asarray(value) if is_numpy_array(value) and value.ndim else value
 
 
+@dataclass(frozen=True)
+class _Output:
+    """Stands where a tracer stood, since none may outlive its trace."""
+
+    index: int
+
+
 class TracedCall:
-    """``finish`` takes the outputs of ``jaxpr`` on ``consts``. Until then, objects hold tracers."""
+    """``finish`` takes the outputs of ``jaxpr`` on ``consts``. Without it, ``undo`` must follow."""
 
     jaxpr: Any
     consts: list[Any]
 
     def __init__(self, roots: Sequence[Any]) -> None:
         self._roots = roots
-        self._before = self._after = Reachable(roots)
+        self._before = Reachable(roots)
         # Flax lets an object be changed only under the trace that it was made in, which it notes.
         self._outer = get_opaque_trace_state()
-        self._inner: Any = None
-        self._tracers: dict[int, Any] = {}
         self._stored: list[tuple[Place, Any]] = []
+        self._changed: list[Any] = []  # Holders that were there before the call.
         self._leaves: list[Any] = []
+        self._structure: Any = None
         self.is_finished = False
 
     def stage(self, call: Callable[[], Any]) -> list[Any]:
-        self._inner, trace = get_opaque_trace_state(), compat.current_trace()
-        self._hand_over(self._before, self._outer, self._inner)
+        inner, trace = get_opaque_trace_state(), compat.current_trace()
+        self._hand_over(self._before, self._outer, inner)
+        outputs: list[Any] = []
 
-        def note(value: Any) -> Any:
-            if compat.is_tracer_of(value, trace):
-                self._tracers[id(value)] = value
-                return None
-            return value
+        def as_output(value: Any) -> Any:
+            if not compat.is_tracer_of(value, trace):
+                return value
+            outputs.append(value)
+            return _Output(len(outputs) - 1)
 
         try:
-            self._leaves, self._structure = jax.tree.flatten(call(), is_leaf=self._was_there)
+            leaves, self._structure = jax.tree.flatten(call(), is_leaf=self._was_there)
+            self._leaves = list(map(as_output, leaves))
         finally:
-            self._after = Reachable([*self._roots, *self._leaves])
-            for place, value in self._after.entries():
-                if _substitute(value, note) is not value:
-                    self._stored.append((place, value))
-            self._hand_over(self._after, self._inner, self._outer)
-        for leaf in self._leaves:
-            note(leaf)
-        return list(self._tracers.values())
+            after = Reachable([*self._roots, *self._leaves])
+            for place, value in after.entries():
+                if (marked := _substitute(value, as_output)) is not value:
+                    write(place, marked)
+                    self._stored.append((place, marked))
+                    self._changed += self._older_holder(place, after)
+            self._hand_over(after, inner, self._outer)
+        return outputs
 
     def finish(self, outputs: Sequence[Any]) -> Any:
         """Write the state back, and give the call's result."""
-        arrays = dict(zip(self._tracers, outputs, strict=True))
 
         def real(value: Any) -> Any:
-            return arrays.get(id(value), value)
+            return outputs[value.index] if isinstance(value, _Output) else value
 
         for place, value in self._stored:
             write(place, _substitute(value, real))
@@ -97,15 +106,14 @@ class TracedCall:
         return self._structure.unflatten(map(real, self._leaves))
 
     def undo(self) -> None:
-        """Leave no tracer behind."""
-        for (holder, _), _ in self._stored:
-            while id(holder) not in self._before.contents:
-                place = self._after.objects.get(id(holder), (None, None))[1]
-                if place is None:
-                    break
-                holder = place[0]
-            else:
-                self._before.restore(holder)
+        for holder in self._changed:
+            self._before.restore(holder)
+
+    def _older_holder(self, place: Place | None, after: Reachable) -> list[Any]:
+        """The nearest one that leads to ``place`` and was not made by the call, if there is one."""
+        while place and id(place[0]) not in self._before.contents:
+            place = after.objects.get(id(place[0]), (None, None))[1]
+        return [place[0]] if place else []
 
     def _was_there(self, item: Any) -> bool:
         return id(item) in self._before.objects and not isinstance(item, tuple)

@@ -116,6 +116,14 @@ def test_symbolic_batch():
     assert jax.eval_shape(accelerate(pooled), shape, W).shape == (shape.shape[0], 2, 2, 3)
 
 
+def test_no_tracer_outlives_the_call():
+    seen = {}
+    function = accelerate(lambda x: seen.setdefault("y", conv(x, W)))
+    with jax.checking_leaks():
+        y = function(X)
+    assert_close([y, seen["y"]], [conv(X, W)] * 2)
+
+
 def test_around_a_gradient_a_pool_runs_forward_once():
     step = jax.value_and_grad(squared(pooled), (0, 1))
     targets = compare(accelerate(step), step, X, W)
@@ -280,6 +288,8 @@ def test_explain():
     assert "<td>&lt;stem&gt;</td>" in report._repr_html_()
     (own,) = explain(partial(jax_mkl.conv, activation="relu"), X, W)
     assert (own.op, own.fused) == ("conv", ("relu",))
+    block = jax.checkpoint(layer)
+    assert len(explain(lambda x: block(block(x, W), W), X)) == 2 * len(LAYER)
     assert "no convolution" in str(explain(jnp.sin, X))
 
 

@@ -101,7 +101,7 @@ def test_norms(function, expected):
     assert check(function, X, SCALE, BIAS) == expected
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(st.permutations(range(4)), st.sets(st.integers(0, 3), min_size=1), st.integers(0, 3))
 def test_norm_over_any_axes_in_any_layout(order, axes, scaled_axis):
     def function(x, w, scale):

@@ -21,6 +21,10 @@ from jax_mkl.rewrite.patterns.epilogue import Aligned, Epilogue, arithmetic_on
 
 # Folding a scale costs a pass over the weights at each call, and saves one over the result.
 _FEW_WEIGHTS = 2**16
+_NOT_FOLDED = (
+    "A batch norm or a scale is not folded into weights that are in a half type, or much larger "
+    "than the result: XLA applies it, with what follows, in one pass."
+)
 
 
 def channels_last(spec: Sequence[int]) -> Order:
@@ -44,7 +48,7 @@ def _has_faster_gradient(found: Replacement, backend: Backend) -> bool:
     if backend != "auto" or found.op is not primitives.forward:
         return False
     (y,) = found.op.results(*found.operands, **found.params)
-    params = {"geometry": found.geometry, "bias": False}
+    params: dict[str, Any] = {"geometry": found.geometry, "bias": False}
     route = primitives.filter_grad.choose(found.operands[0], y, backend=backend, **params)
     return not isinstance(route, Declined)
 
@@ -61,12 +65,15 @@ class _ChannelStep:
         return self.name in ("mul", "div")
 
 
-def _channel_steps(node: Node) -> tuple[list[_ChannelStep], Aligned]:
-    channel = node.params["dimension_numbers"].out_spec[1]
+def _folds(node: Node) -> bool:
     weights = node.inputs[1]
     is_cheap = element_count(weights.aval) <= max(_FEW_WEIGHTS, 2 * element_count(node.output.aval))
     # Scaled weights would be rounded again in a half type.
-    folds = is_cheap and weights.dtype == np.float32
+    return bool(is_cheap and weights.dtype == np.float32)
+
+
+def _channel_steps(node: Node) -> tuple[list[_ChannelStep], Aligned]:
+    channel, folds = node.params["dimension_numbers"].out_spec[1], _folds(node)
     steps, here = [], Aligned.itself(node.output)
     while found := arithmetic_on(here, ["add", "sub", "mul", "div"] if folds else ["add"]):
         user, other, result = found
@@ -139,6 +146,8 @@ def _replace_layer(graph: Graph, node: Node, backend: Backend, fuses: bool) -> b
     if fuses:
         epilogue.take_residual()
         epilogue.take_activation()
+        if not _folds(node) and (scaled := arithmetic_on(epilogue.result, ["sub", "mul", "div"])):
+            epilogue.advice = _NOT_FOLDED if len(scaled[1].before_views().axes) == 1 else None
     y_shape = permuted(node.output.shape, y_order)
 
     def run(environment: Environment) -> None:
@@ -150,7 +159,7 @@ def _replace_layer(graph: Graph, node: Node, backend: Backend, fuses: bool) -> b
             found.op,
             *found.prepare(environment.take(x, x_order), weights),
             None if bias is None else jnp.broadcast_to(bias, y_shape[-1:]),
-            epilogue.residual and epilogue.residual.take(environment, y_order, y_shape),
+            epilogue.residual.take(environment, y_order, y_shape) if epilogue.residual else None,
             epilogue.activation,
             geometry=found.geometry,
             backend=backend,

@@ -72,7 +72,7 @@ class Form:
             function = partial(_batch_norm, has_no_batch, options)
         for axis in reversed(self.problems):
             mapped = 0 if axis in self.varying else None
-            function = jax.vmap(function, (0, mapped, mapped, 0))  # type: ignore[assignment]
+            function = jax.vmap(function, (0, mapped, mapped, 0))
         return function
 
 

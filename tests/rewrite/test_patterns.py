@@ -203,6 +203,14 @@ def test_pooling_and_padding(function, expected):
     assert check(function, X) == expected
 
 
+def test_ties_keep_their_order_in_a_transposed_pool():
+    def function(x):
+        y = conv(x, jnp.eye(4)[None, None])
+        return max_pool(y.swapaxes(1, 2)), max_pool(y.transpose(0, 3, 1, 2))
+
+    assert check(function, np.sign(X)) == ["conv", "max_pool", "max_pool"]
+
+
 def channels_first(x, w, scale):
     y = jnp.maximum(lax.conv(x, w, (1, 1), "SAME"), 0)
     z = jax.checkpoint(

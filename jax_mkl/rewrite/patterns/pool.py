@@ -58,7 +58,7 @@ class _Pool:
 
 def _replace_reduction(graph: Graph, node: Node, backend: Backend, fuses: bool) -> None:
     (x,) = node.inputs
-    order = full_order(x.shape, x.order)
+    order = _keeping_ties(full_order(x.shape, x.order), node)
     window = {name: permuted(node.params[name], order) for name in _WINDOW}
     aval = permuted_type(x.aval, order)
     # A gradient may yet be taken. If none is, the op chooses again when it is lowered.
@@ -93,6 +93,15 @@ def _replace_reduction(graph: Graph, node: Node, backend: Backend, fuses: bool) 
     graph.replace(node, kernel, [pool.source.value], [pool.result.value, workspace])
     for gradient in gradients:
         _replace_gradient(graph, gradient, pool, workspace, backend)
+
+
+def _keeping_ties(order: Order, node: Node) -> Order:
+    """A tie goes to the first element in the program's order, so a window's axes must keep it."""
+    if REDUCTIONS[node.name] not in _SELECTORS:
+        return order
+    spanned = [axis for axis, size in enumerate(node.params["window_dimensions"]) if size != 1]
+    in_turn = iter(spanned)
+    return tuple(next(in_turn) if axis in spanned else axis for axis in order)
 
 
 def _is_gradient(user: Node, node: Node) -> bool:

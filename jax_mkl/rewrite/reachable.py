@@ -81,6 +81,14 @@ def write(place: Place, value: Any) -> None:
         key.__set__(holder, value)
 
 
+@functools.lru_cache(maxsize=4096)
+def is_sealed(kind: type) -> bool:
+    """Whether what its instances hold, if anything, is in no place that is looked into."""
+    if issubclass(kind, (dict, *_SEQUENCES, *_NAMESPACES)):
+        return False
+    return _package(kind.__module__) in _FOREIGN or not (kind.__dictoffset__ or _slots(kind))
+
+
 def _package(module: Any) -> str:
     return str(module).partition(".")[0]
 

@@ -9,6 +9,7 @@ variables and plain dictionaries end up as they would without us.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jax_mkl.core import compat
-from jax_mkl.rewrite.reachable import Place, Reachable, write
+from jax_mkl.rewrite.reachable import Place, Reachable, is_sealed, write
 
 _FLAX_ERRORS = ("TraceContextError", "JaxTransformError")
 _ADVICE = (
@@ -28,13 +29,18 @@ _ADVICE = (
 
 
 def _substitute(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Tuples cannot be written to, so they count as part of the place that holds them."""
-    if not isinstance(value, tuple):
+    """Tuples and JAX's own pytrees are not written to, but rebuilt in the place that holds them."""
+    rebuild: Callable[[list[Any]], Any]
+    if isinstance(value, tuple):
+        parts, rebuild = list(value), partial(tuple.__new__, type(value))
+    elif is_sealed(type(value)) and not jax.tree_util.all_leaves([value]):
+        parts, structure = jax.tree.flatten(value)
+        rebuild = structure.unflatten
+    else:
         return change(value)
-    items = [_substitute(item, change) for item in value]
-    if all(new is old for new, old in zip(items, value, strict=True)):
-        return value
-    return tuple.__new__(type(value), items)
+    items = [_substitute(part, change) for part in parts]
+    is_same = all(new is old for new, old in zip(items, parts, strict=True))
+    return value if is_same else rebuild(items)
 
 
 def is_numpy_array(value: Any) -> bool:
@@ -66,8 +72,8 @@ class TracedCall:
         self._outer = get_opaque_trace_state()
         self._stored: list[tuple[Place, Any]] = []
         self._changed: list[Any] = []  # Holders that were there before the call.
-        self._leaves: list[Any] = []
-        self._structure: Any = None
+        # One more place, so that objects in the result keep their identity as all others do.
+        self._result: list[Any] = []
         self.is_finished = False
 
     def stage(self, call: Callable[[], Any]) -> list[Any]:
@@ -82,10 +88,9 @@ class TracedCall:
             return _Output(len(outputs) - 1)
 
         try:
-            leaves, self._structure = jax.tree.flatten(call(), is_leaf=self._was_there)
-            self._leaves = list(map(as_output, leaves))
+            self._result.append(call())
         finally:
-            after = Reachable([*self._roots, *self._leaves])
+            after = Reachable([self._result, *self._roots])
             for place, value in after.entries():
                 if (marked := _substitute(value, as_output)) is not value:
                     write(place, marked)
@@ -103,7 +108,7 @@ class TracedCall:
         for place, value in self._stored:
             write(place, _substitute(value, real))
         self.is_finished = True
-        return self._structure.unflatten(map(real, self._leaves))
+        return self._result.pop()
 
     def undo(self) -> None:
         for holder in self._changed:
@@ -114,9 +119,6 @@ class TracedCall:
         while place and id(place[0]) not in self._before.contents:
             place = after.objects.get(id(place[0]), (None, None))[1]
         return [place[0]] if place else []
-
-    def _was_there(self, item: Any) -> bool:
-        return id(item) in self._before.objects and not isinstance(item, tuple)
 
     @staticmethod
     def _hand_over(reachable: Reachable, old: Any, new: Any) -> None:

@@ -213,6 +213,23 @@ def test_plain_state_is_written_back():
     assert (total, log, record) == (6, [3], {"pair": (1, "kept")})
 
 
+def test_results_keep_their_identity_and_order():
+    holder = types.SimpleNamespace()
+
+    def function(x):
+        holder.made = {"z": x + 1, 0: jax.vjp(jnp.square, x)[1]}
+        shared = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+        return holder.made, nnx.Sequential(shared, shared), jax.tree_util.Partial(jnp.add, -x)
+
+    made, tied, subtract = accelerate(function)(jnp.float32(3))
+    assert made is holder.made
+    assert list(made) == ["z", 0]
+    assert (made["z"], *made[0](1.0), subtract(5)) == (4, 6, 2)
+    assert tied.layers[0] is tied.layers[1]
+    tied.layers[0].mean[...] += 1
+    assert tied.layers[1].mean[...].tolist() == [1, 1]
+
+
 class Network(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)

@@ -6,6 +6,7 @@ trace, and the real array is written there afterwards. That is how Flax NNX vari
 variables and plain dictionaries end up as they would without us.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,12 +45,22 @@ def _substitute(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def is_numpy_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
+    """NumPy's scalars are static, as Python's are."""
+    if not (isinstance(value, np.ndarray) and value.ndim):
+        return False
+    return value.dtype.kind in "biufc" or value.dtype == jnp.bfloat16
 
 
 def _as_jax(value: Any) -> Any:
     """NumPy would compute ``x.mean()`` itself, out of our sight."""
-    return jnp.asarray(value) if is_numpy_array(value) and value.ndim else value
+    return jnp.asarray(value) if is_numpy_array(value) else value
+
+
+def _has_arrays(value: Any, depth: int = 3) -> bool:
+    if depth and isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return any(_has_arrays(item, depth - 1) for item in items)
+    return isinstance(value, jax.Array)
 
 
 @dataclass(frozen=True)
@@ -96,6 +107,7 @@ class TracedCall:
                     write(place, marked)
                     self._stored.append((place, marked))
                     self._changed += self._older_holder(place, after)
+            self._changed += self._holders_that_lost_arrays(after)
             self._hand_over(after, inner, self._outer)
         return outputs
 
@@ -113,6 +125,14 @@ class TracedCall:
     def undo(self) -> None:
         for holder in self._changed:
             self._before.restore(holder)
+
+    def _holders_that_lost_arrays(self, after: Reachable) -> Iterator[Any]:
+        """Other changes may be a library's own, such as a registration, and have to stay."""
+        for (holder, key), old in self._before.entries():
+            _, entries = after.contents.get(id(holder), (None, {key: old}))
+            # A deque of arrays is likely to be a queue, which another thread fills.
+            if entries.get(key) is not old and not isinstance(holder, deque) and _has_arrays(old):
+                yield holder
 
     def _older_holder(self, place: Place | None, after: Reachable) -> list[Any]:
         """The nearest one that leads to ``place`` and was not made by the call, if there is one."""

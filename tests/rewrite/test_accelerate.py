@@ -3,6 +3,7 @@
 import types
 from functools import partial
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -274,6 +275,21 @@ def test_failure_and_explain_leave_state_alone():
     explain(model, X)
     assert_close(variables(model), variables(Network()))
     model(X)
+
+
+def test_explain_gives_back_the_arrays_that_were_moved_or_used_up():
+    index = eqx.nn.StateIndex(jnp.zeros(2))
+    state, record = eqx.nn.State(index), {"old": jnp.zeros(2), "new": jnp.ones(2)}
+
+    def function(state, record, repeats):
+        record["old"] = record.pop("new")
+        return state.set(index, state.get(index) + 1), [conv(X, W) for _ in range(repeats)]
+
+    assert len(explain(lambda n: function(state, record, n), np.int64(2))) == 2
+    assert_close(
+        (state.get(index), record),
+        (np.zeros(2, "f"), {"old": np.zeros(2, "f"), "new": np.ones(2, "f")}),
+    )
 
 
 def test_state_out_of_reach_raises():

@@ -1,6 +1,7 @@
 """``accelerate``: one function on our kernels, with no global state."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -42,8 +43,9 @@ def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
     if not callable(fn):
         raise TypeError(f"accelerate: fn must be callable, got {fn!r}")
 
-    # A module's attributes are its state, and copies of them would go stale.
-    @functools.wraps(fn, updated=())
+    # A function's attributes are other decorators' marks, such as that of Flax's `compact`. A
+    # module's are its state, and copies of them would go stale.
+    @functools.wraps(fn, updated=["__dict__"] if inspect.isfunction(fn) else [])
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> Any:
         rewriter = Rewriter(current_backend())
         with traced_call(fn, args, kwargs) as traced:

@@ -231,6 +231,17 @@ def test_results_keep_their_identity_and_order():
     assert tied.layers[1].mean[...].tolist() == [1, 1]
 
 
+def test_decorating_a_compact_method():
+    class Model(nn.Module):
+        @accelerate
+        @nn.compact
+        def __call__(self, x):
+            return nn.BatchNorm(False)(x)
+
+    variables = jax.eval_shape(Model().init, jax.random.key(0), X)
+    assert variables["batch_stats"]["BatchNorm_0"]["mean"].shape == (3,)
+
+
 class Network(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)

@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import functools
+import site
 import sys
+import sysconfig
 import threading
 import types
 from collections.abc import Iterable, Iterator
@@ -17,10 +19,11 @@ Place = tuple[Any, Any]
 
 _SEQUENCES = (list, collections.deque)
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
-_LEAVES = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, type, types.ModuleType)
+_ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, np.generic)
 # Their own objects hold none of a model's state, and lead to everything else in the process.
 _FOREIGN = frozenset({"jax", "jaxlib", "jax_mkl", "numpy", *sys.stdlib_module_names})
 _NAMESPACES = (types.SimpleNamespace, threading.local, collections.UserDict, collections.UserList)
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 # Where Haiku and Keras keep the state of the model that is running, if they have been imported.
 _AMBIENT = {
     "haiku._src.base": "frame_stack",
@@ -42,7 +45,7 @@ class Reachable:
             if type(item) in _PLAIN or id(item) in self.objects:
                 continue
             self.objects[id(item)] = item, place
-            if issubclass(type(item), _LEAVES) or type(item).__name__ == "ArrayImpl":
+            if _is_leaf(item):
                 continue
             stack += [(child, place) for child in _fixed_parts(item)]
             for holder, entries in _places(item):
@@ -65,7 +68,8 @@ class Reachable:
             for key in holder.keys() - entries.keys():
                 del holder[key]
         for key, value in entries.items():
-            write((holder, key), value)
+            if not isinstance(holder, type) or vars(holder).get(key) is not value:
+                write((holder, key), value)
 
 
 def write(place: Place, value: Any) -> None:
@@ -77,6 +81,8 @@ def write(place: Place, value: Any) -> None:
         list.__setitem__(holder, key, value)
     elif isinstance(holder, collections.deque):
         holder[key] = value
+    elif isinstance(holder, type):
+        type.__setattr__(holder, key, value)
     else:
         key.__set__(holder, value)
 
@@ -93,11 +99,34 @@ def _package(module: Any) -> str:
     return str(module).partition(".")[0]
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_users_own(module: Any) -> bool:
+    """A library's classes and modules hold no state of a model, and would take long to walk."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if file is None:
+        return bool(module == "__main__")
+    return _package(module) not in _FOREIGN and not file.startswith(_INSTALLED)
+
+
+def _is_leaf(item: Any) -> bool:
+    kind = type(item)
+    if issubclass(kind, type):
+        return not _is_users_own(item.__module__)
+    return issubclass(kind, (*_ARRAYS, types.ModuleType)) or kind.__name__ == "ArrayImpl"
+
+
 def _fixed_parts(item: Any) -> Iterator[Any]:
     """What ``item`` refers to, but has no place for that could be written."""
     kind = type(item)
+    if issubclass(kind, type):
+        yield item.__bases__
+        return
+    if _is_users_own(kind.__module__):
+        yield kind
     if issubclass(kind, tuple):
         yield from item
+    elif kind in (staticmethod, classmethod):
+        yield item.__func__
     elif kind is types.FunctionType:
         yield from (item.__closure__, item.__defaults__, item.__kwdefaults__)
     elif kind is types.MethodType:
@@ -120,7 +149,10 @@ def _places(item: Any) -> Iterator[tuple[Any, dict[Any, Any]]]:
     elif issubclass(kind, _SEQUENCES):
         yield item, dict(enumerate(item))
     elif kind is types.FunctionType:
-        yield item.__globals__, _globals_of(item)
+        yield from _globals_of(item)
+    elif issubclass(kind, type):
+        yield item, dict(vars(item))
+        return
     if slots := _slots(kind):
         entries = {}
         for slot in slots:
@@ -142,20 +174,25 @@ def _slots(kind: type) -> list[Any]:
     ]
 
 
-def _globals_of(function: types.FunctionType) -> dict[str, Any]:
-    """Those that it names, without the functions of other packages."""
-    scope = function.__globals__
-    home = _package(scope.get("__name__"))
+def _globals_of(function: types.FunctionType) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Those that it names, also in the user's other modules, without libraries' functions."""
+    home = _package(function.__globals__.get("__name__"))
     if home in _FOREIGN:
-        return {}
-    return {
-        name: scope[name]
-        for name in _names_in(function.__code__)
-        if name in scope
-        and not (
-            type(scope[name]) is types.FunctionType and _package(scope[name].__module__) != home
-        )
-    }
+        return
+
+    def is_followed(value: Any) -> bool:
+        if type(value) is not types.FunctionType:
+            return True
+        return _package(value.__module__) == home or _is_users_own(value.__module__)
+
+    scopes, names = [function.__globals__], _names_in(function.__code__)
+    for scope in scopes:
+        named = {name: scope[name] for name in names if name in scope and is_followed(scope[name])}
+        yield scope, named
+        for value in named.values():
+            is_own_module = type(value) is types.ModuleType and _is_users_own(value.__name__)
+            if is_own_module and not any(vars(value) is seen for seen in scopes):
+                scopes.append(vars(value))
 
 
 @functools.lru_cache(maxsize=4096)

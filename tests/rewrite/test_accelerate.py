@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_mkl
 from jax_mkl import accelerate, explain
+from tests.rewrite import comparing
 from tests.rewrite.comparing import assert_close, check, compare, conv, normal, with_gradients
 from tests.support import custom_calls
 
@@ -242,6 +243,29 @@ def test_decorating_a_compact_method():
     assert variables["batch_stats"]["BatchNorm_0"]["mean"].shape == (3,)
 
 
+LOG = []
+
+
+def test_state_in_classes_modules_and_methods_globals(monkeypatch):
+    class Base:
+        total = 0
+
+        def log(self, x):
+            LOG.append(x.max())
+
+    class Counter(Base):
+        def __call__(self, x):
+            Base.total += x.sum()
+            comparing.lowest += x.min()
+            self.log(x)
+
+    monkeypatch.setattr(comparing, "lowest", 0, raising=False)
+    x = jnp.arange(1.0, 4.0)
+    accelerate(Counter())(x)
+    explain(Counter(), x)
+    assert (Base.total, comparing.lowest, *LOG) == (6, 1, 3)
+
+
 class Network(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)
@@ -304,11 +328,9 @@ def test_explain_gives_back_the_arrays_that_were_moved_or_used_up():
 
 
 def test_state_out_of_reach_raises():
-    class Registry:
-        model = Network()
-
+    models = iter([Network()])
     with pytest.raises(Exception, match="Pass the module as an argument"):
-        accelerate(lambda x: Registry.model(x))(X)
+        accelerate(lambda x: next(models)(x))(X)
 
 
 def test_what_has_no_kernel_is_left_alone():

@@ -3,23 +3,19 @@
 import dataclasses
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import jax
 import jaxlib.version
 from jax._src import core as private_core
-from jax._src import linear_util
-from jax._src import util as private_util
-from jax._src.api_util import debug_info
 from jax._src.custom_partitioning_sharding_rule import (
     sdy_sharding_rule_to_mlir,
     str_to_sdy_sharding_rule,
 )
-from jax._src.lax import lax as private_lax
-from jax._src.named_sharding import UnspecifiedValue
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir, partial_eval
@@ -66,9 +62,27 @@ def result_types(ctx: mlir.LoweringRuleContext) -> list[Any]:
     return [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
 
 
+# What follows is for `accelerate`, `explain` and `enable` alone. It is looked up late, so that a
+# JAX release which moves it breaks nothing else.
+
+
+def _late(module: str, name: str) -> Any:
+    try:
+        return getattr(sys.modules.get(module) or importlib.import_module(module), name)
+    except (AttributeError, ImportError) as error:
+        raise RuntimeError(
+            f"JAX {jax.__version__} has moved {module}.{name}, which jax_mkl needs to rewrite "
+            "existing models. Upgrade jax_mkl. Its ops still work."
+        ) from error
+
+
+def _conversion() -> Any:
+    return _late("jax._src.lax.lax", "_convert_element_type")
+
+
 def weakly_typed(array: Any) -> Any:
     """``array``, giving way in type promotion as a Python scalar does."""
-    return private_lax._convert_element_type(array, array.dtype, weak_type=True)
+    return _conversion()(array, array.dtype, weak_type=True)
 
 
 def varying_and_weak_like(array: Any, aval: ShapedArray) -> Any:
@@ -81,7 +95,13 @@ def varying_and_weak_like(array: Any, aval: ShapedArray) -> Any:
 
 def cache_while_alive(function: Callable[..., Any]) -> Callable[..., Any]:
     """Cache by the arguments and JAX's tracing context, for as long as the first one lives."""
-    return private_util.weakref_lru_cache(function)
+    cached = cache(lambda: _late("jax._src.util", "weakref_lru_cache")(function))
+    return wraps(function)(lambda *args: cached()(*args))
+
+
+def wrap_function(function: Callable[..., Any], debug_info: Any) -> Any:
+    """In the form in which JAX holds the functions that it has yet to trace."""
+    return _late("jax._src.linear_util", "wrap_init")(function, debug_info=debug_info)
 
 
 def trace(
@@ -92,8 +112,9 @@ def trace(
     named_after: Callable[..., Any] | None = None,
 ) -> tuple[Any, list[Any]]:
     """An open jaxpr and its constants. Errors name the jaxpr ``like``, or ``named_after``."""
-    info = like.debug_info if like else debug_info("accelerate", named_after or function, (), {})
-    wrapped = linear_util.wrap_init(function, debug_info=info.with_unknown_names())
+    describe = _late("jax._src.api_util", "debug_info")
+    info = like.debug_info if like else describe("accelerate", named_after or function, (), {})
+    wrapped = wrap_function(function, info.with_unknown_names())
     jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, list(avals))
     return jaxpr, list(consts)
 
@@ -115,6 +136,11 @@ def program_like(model: Any, jaxpr: Any, consts: Sequence[Any]) -> Any:
 
 def current_trace() -> Any:
     return private_core.trace_ctx.trace
+
+
+def trace_state() -> Any:
+    """What Flax notes in an object, to know later whether it is under the same trace."""
+    return _late("jax.extend.core", "get_opaque_trace_state")()
 
 
 def is_tracer_of(value: Any, owner: Any) -> bool:
@@ -141,15 +167,11 @@ def is_plain_jit(eqn: JaxprEqn) -> bool:
         eqn.primitive.name == "jit"
         and not (params["jaxpr"].consts or params["compiler_options_kvs"])
         and all(
-            isinstance(given, UnspecifiedValue)
+            isinstance(given, _late("jax._src.named_sharding", "UnspecifiedValue"))
             for given in (*params["in_shardings"], *params["out_shardings"])
         )
         and all(given is None for given in (*params["in_layouts"], *params["out_layouts"]))
     )
-
-
-# What follows is for `enable` alone. It is looked up late, so that a JAX release which moves it
-# breaks nothing else.
 
 
 def lowering_tables() -> list[dict[Primitive, Any]]:
@@ -206,6 +228,7 @@ def check_marks() -> None:
     To lower something would be surer, but that starts JAX's devices, which the user may yet want
     to configure.
     """
+    _conversion()
     with marking({"jax_mkl_probe": "true"}):
         (equation,) = jax.make_jaxpr(jax.lax.neg)(jax.ShapeDtypeStruct((), "float32")).eqns
         if not all(

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
-from jax.extend import linear_util
 
 from jax_mkl.core import compat
 from jax_mkl.rewrite.graph import Node, Order
@@ -71,7 +70,7 @@ def _rewritten_params(rewriting: Rewriting, node: Node) -> dict[str, Any]:
     elif node.name == "custom_vjp_call":
         params["fwd_jaxpr_thunk"] = _rule(rewriting, params["fwd_jaxpr_thunk"])
         backward = params["bwd"]
-        params["bwd"] = linear_util.wrap_init(
+        params["bwd"] = compat.wrap_function(
             lambda *args: rewriting.for_tangents().call(backward.call_wrapped, *args),
             debug_info=backward.debug_info,
         )
@@ -97,7 +96,7 @@ def _rule(rewriting: Rewriting, thunk: Any) -> Any:
         jaxpr, consts, *rest = thunk.call_wrapped(*flags)
         return *_retrace(rewriting, jaxpr, consts), *rest
 
-    return linear_util.wrap_init(rewritten, debug_info=thunk.debug_info)
+    return compat.wrap_function(rewritten, debug_info=thunk.debug_info)
 
 
 def _run_checkpoint(rewriting: Rewriting, node: Node, environment: Environment) -> None:

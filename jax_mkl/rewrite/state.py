@@ -16,7 +16,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 
 from jax_mkl.core import compat
 from jax_mkl.rewrite.reachable import Place, Reachable, is_sealed, write
@@ -80,7 +79,7 @@ class TracedCall:
         self._roots = roots
         self._before = Reachable(roots)
         # Flax lets an object be changed only under the trace that it was made in, which it notes.
-        self._outer = get_opaque_trace_state()
+        self._outer = compat.trace_state()
         self._stored: list[tuple[Place, Any]] = []
         self._changed: list[Any] = []  # Holders that were there before the call.
         # One more place, so that objects in the result keep their identity as all others do.
@@ -88,7 +87,7 @@ class TracedCall:
         self.is_finished = False
 
     def stage(self, call: Callable[[], Any]) -> list[Any]:
-        inner, trace = get_opaque_trace_state(), compat.current_trace()
+        inner, trace = compat.trace_state(), compat.current_trace()
         self._hand_over(self._before, self._outer, inner)
         outputs: list[Any] = []
 

@@ -304,6 +304,26 @@ def test_a_moved_hook_is_reported_and_changes_nothing(monkeypatch, moved):
     assert "custom_call" not in lowered(partial(step), X, W)
 
 
+def test_the_ops_work_without_what_only_accelerate_needs():
+    script = """
+import sys, jax, jax.extend, numpy as np
+del jax._src.api_util.debug_info, jax._src.util.weakref_lru_cache
+del jax.extend.core.get_opaque_trace_state
+for name in "lax.lax", "linear_util", "named_sharding":
+    sys.modules[f"jax._src.{name}"] = None
+import jax_mkl
+print(jax.eval_shape(lambda x: jax_mkl.max_pool(x, 2), np.ones((1, 4, 4, 1), "float32")).shape)
+for use in jax_mkl.accelerate(abs), lambda _: jax_mkl.enable():
+    try:
+        use(1)
+    except RuntimeError as error:
+        print(error)
+"""
+    shape, *errors = run_python("-c", script).splitlines()
+    assert shape == "(1, 3, 3, 1)"
+    assert ["has moved jax." in error for error in errors] == [True, True]
+
+
 def test_a_fresh_process():
     """The package works without a hook, and `enable` neither starts JAX nor ignores the default."""
     script = """

@@ -8,7 +8,7 @@ variables and plain dictionaries end up as they would without us.
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -84,6 +84,7 @@ class TracedCall:
         self._changed: list[Any] = []  # Holders that were there before the call.
         # One more place, so that objects in the result keep their identity as all others do.
         self._result: list[Any] = []
+        self._flattened: tuple[Any, list[Any]] | None = None
         self.is_finished = False
 
     def stage(self, call: Callable[[], Any]) -> list[Any]:
@@ -108,6 +109,12 @@ class TracedCall:
                     self._changed += self._older_holder(place, after)
             self._changed += self._holders_that_lost_arrays(after)
             self._hand_over(after, inner, self._outer)
+        # A pytree may keep its leaves where they cannot be written. Then the result is rebuilt.
+        with suppress(TypeError, ValueError):  # Its dictionaries' keys cannot be sorted.
+            leaves, structure = jax.tree.flatten(self._result[0], is_leaf=self._was_there)
+            if any(compat.is_tracer_of(leaf, trace) for leaf in leaves):
+                self._flattened = structure, list(map(as_output, leaves))
+                self._result[0] = None
         return outputs
 
     def finish(self, outputs: Sequence[Any]) -> Any:
@@ -119,6 +126,9 @@ class TracedCall:
         for place, value in self._stored:
             write(place, _substitute(value, real))
         self.is_finished = True
+        if self._flattened:
+            structure, leaves = self._flattened
+            return structure.unflatten(map(real, leaves))
         return self._result.pop()
 
     def undo(self) -> None:
@@ -138,6 +148,9 @@ class TracedCall:
         while place and id(place[0]) not in self._before.contents:
             place = after.objects.get(id(place[0]), (None, None))[1]
         return [place[0]] if place else []
+
+    def _was_there(self, item: Any) -> bool:
+        return id(item) in self._before.objects and not isinstance(item, tuple)
 
     @staticmethod
     def _hand_over(reachable: Reachable, old: Any, new: Any) -> None:

@@ -232,6 +232,18 @@ def test_results_keep_their_identity_and_order():
     assert tied.layers[1].mean[...].tolist() == [1, 1]
 
 
+def test_result_that_cannot_be_written_to():
+    class Frozen:
+        def __init__(self, x):
+            self.fields = types.MappingProxyType({"x": x})
+
+    jax.tree_util.register_pytree_node(
+        Frozen, lambda item: ([item.fields["x"]], None), lambda _, leaves: Frozen(*leaves)
+    )
+    frozen, plain = accelerate(lambda x: (Frozen(x + 1), -x))(jnp.float32(3))
+    assert (frozen.fields["x"], plain) == (4, -3)
+
+
 def test_decorating_a_compact_method():
     class Model(nn.Module):
         @accelerate

@@ -141,6 +141,9 @@ def objection(work: Work) -> str | None:
     no_gain = work.direction is Direction.FORWARD or geometry.filter_first
     if work.taps == 1 and work.outputs < _LANES and no_gain:
         return "XLA is as fast with so few output channels"
+    expands = work.taps == 1 and work.outputs >= 32 * work.inputs
+    if expands and geometry.filter_first and work.direction is Direction.FORWARD:
+        return "transposing the result to channels-first takes longer than computing it"
     # XLA has a fast path of its own for one channel, though not for channels-last images.
     images = geometry.rank > 1 and not geometry.filter_first
     if work.inputs == work.outputs == 1 and (work.direction is Direction.FILTER_GRAD or not images):

@@ -2,6 +2,7 @@
 
 from jax_mkl._version import __version__
 from jax_mkl.core.backend import backend
+from jax_mkl.core.blocked import Blocked
 from jax_mkl.core.info import info
 from jax_mkl.ops.conv import (
     conv,
@@ -24,6 +25,7 @@ from jax_mkl.ops.pool.winners import (
 )
 
 __all__ = [
+    "Blocked",
     "__version__",
     "adaptive_avg_pool",
     "adaptive_max_pool",

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_mkl.core.blocked import Blocked
+
 Ints: TypeAlias = int | Sequence[int] | np.ndarray
 
 # The limit on a window's size, a stride, a dilation and a padding.
@@ -25,6 +27,8 @@ _SPELLED_LAYOUTS = {
 
 def real_array(op: str, name: str, value: Any) -> jax.Array:
     """An array or scalar, as ``jax.numpy`` takes it, that is not complex."""
+    if isinstance(value, Blocked):
+        raise TypeError(f"{op}: {name} must be a plain array, got {value!r}: use to_plain({name})")
     if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float) and not any(
         hasattr(value, hook) for hook in ("__jax_array__", "__array__")
     ):

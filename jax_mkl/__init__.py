@@ -4,6 +4,7 @@ from jax_mkl._version import __version__
 from jax_mkl.core.backend import backend
 from jax_mkl.core.blocked import Blocked
 from jax_mkl.core.info import info
+from jax_mkl.ops.add import add
 from jax_mkl.ops.conv import (
     conv,
     conv_filter_grad,
@@ -12,6 +13,9 @@ from jax_mkl.ops.conv import (
     conv_transpose,
     dense,
 )
+from jax_mkl.ops.extrema.reduce import reduce_max, reduce_min
+from jax_mkl.ops.layout.reorder import reorder, to_plain
+from jax_mkl.ops.layout.slice import slice
 from jax_mkl.ops.norm.channel_norms import batch_norm, group_norm
 from jax_mkl.ops.norm.row_norms import layer_norm, rms_norm
 from jax_mkl.ops.norm.softmax import softmax
@@ -29,6 +33,7 @@ __all__ = [
     "__version__",
     "adaptive_avg_pool",
     "adaptive_max_pool",
+    "add",
     "avg_pool",
     "backend",
     "batch_norm",
@@ -48,6 +53,11 @@ __all__ = [
     "max_pool_with_argmax",
     "max_unpool",
     "min_pool",
+    "reduce_max",
+    "reduce_min",
+    "reorder",
     "rms_norm",
+    "slice",
     "softmax",
+    "to_plain",
 ]

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mkl.core.arguments import LARGEST, integer, is_sequence, real_array
+from jax_mkl.core.custom_call import Shaped
 
 
 def parse_epsilon(op: str, epsilon: Any) -> float:
@@ -38,8 +39,22 @@ def parse_axes(op: str, axis: Any, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(axes)
 
 
+def parse_axis_names(op: str, axis_name: Any) -> tuple[Hashable, ...]:
+    if axis_name is None:
+        return ()
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    try:
+        jax.lax.axis_size(names)
+    except (NameError, TypeError):
+        raise ValueError(
+            f"{op}: axis_name must name axes of an enclosing vmap, shard_map or pmap, "
+            f"got {axis_name!r}"
+        ) from None
+    return names
+
+
 def optional_array(
-    op: str, name: str, value: Any, shape: Sequence[int], x: jax.Array
+    op: str, name: str, value: Any, shape: Sequence[int], x: Shaped
 ) -> jax.Array | None:
     """None, or an array that broadcasts to ``shape``."""
     if value is None:

@@ -14,14 +14,18 @@ from jax_mkl.core import sharding
 from jax_mkl.core.activation import ActivationLike, parse_activation
 from jax_mkl.core.arguments import accumulator, integer, parse_data_format, real_array
 from jax_mkl.core.backend import current_backend
+from jax_mkl.core.blocked import Blocked
 from jax_mkl.core.custom_call import nominal_shape
+from jax_mkl.core.dispatch import on_blocked
 from jax_mkl.ops.norm import arguments, thresholds
+from jax_mkl.ops.norm.blocked import batch_norm_of_blocks
 from jax_mkl.ops.norm.channel_chain import ChannelNorm, normalize
 from jax_mkl.ops.norm.channel_passes import Channels
 from jax_mkl.ops.norm.row_primitives import RowNorm, row_norm
 from jax_mkl.ops.norm.rows import Rows
 
 
+@on_blocked(batch_norm_of_blocks)
 def batch_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -30,7 +34,7 @@ def batch_norm(
     var: ArrayLike | None = None,
     *,
     epsilon: float = 1e-5,
-    residual: ArrayLike | None = None,
+    residual: ArrayLike | Blocked | None = None,
     activation: ActivationLike = None,
     axis_name: Hashable | None = None,
     data_format: str = "channels_last",
@@ -39,7 +43,8 @@ def batch_norm(
     """``activation((x - mean) / sqrt(var + epsilon) * scale + bias + residual)``, by channel.
 
     Args:
-        x: Of any rank. Statistics are taken over every axis but the channels.
+        x: Of any rank. Statistics are taken over every axis but the channels. A ``Blocked``
+            gives a ``Blocked`` and plain statistics, and its ``residual`` may be one too.
         scale: One entry per channel, or None for 1.
         bias: One entry per channel, or None for 0.
         mean: With ``var``, the statistics to use. Without both, the batch's own are used.
@@ -82,7 +87,7 @@ def batch_norm(
         arguments.parse_epsilon(op, epsilon),
         parse_activation(op, activation, result),
         current_backend(),
-        axis_names=_parse_axis_names(op, axis_name) if mean is None else (),
+        axis_names=arguments.parse_axis_names(op, axis_name) if mean is None else (),
     )
     return _channel_norm(norm, result, x, scale, bias, residual, mean, var)
 
@@ -152,20 +157,6 @@ def _parse_channels(op: str, data_format: Any, shape: tuple[int, ...]) -> tuple[
             f"channel axis, got shape {shape}"
         )
     return len(shape) - rank - 1, Channels(rank, 0) if channels_last else Channels(0, rank)
-
-
-def _parse_axis_names(op: str, axis_name: Any) -> tuple[Hashable, ...]:
-    if axis_name is None:
-        return ()
-    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    try:
-        jax.lax.axis_size(names)
-    except (NameError, TypeError):
-        raise ValueError(
-            f"{op}: axis_name must name axes of an enclosing vmap, shard_map or pmap, "
-            f"got {axis_name!r}"
-        ) from None
-    return names
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -17,13 +17,16 @@ from jax_mkl.core.arguments import (
     per_axis,
     real_array,
 )
+from jax_mkl.core.dispatch import on_blocked
 from jax_mkl.core.window import Window
+from jax_mkl.ops.pool.blocked import one_blocked
 from jax_mkl.ops.pool.formulas import LARGEST_BYTE_SUM, along, rounded_quotient
 from jax_mkl.ops.pool.geometry import Geometry, Reduction
 from jax_mkl.ops.pool.routes import BYTES
 from jax_mkl.ops.pool.sliding import pool
 
 
+@on_blocked(one_blocked)
 def adaptive_max_pool(
     x: ArrayLike, output_size: Ints, *, data_format: str = "channels_last"
 ) -> jax.Array:
@@ -39,6 +42,7 @@ def adaptive_max_pool(
     return _parse_and_pool("adaptive_max_pool", x, output_size, data_format, Reduction.MAX)
 
 
+@on_blocked(one_blocked)
 def adaptive_avg_pool(
     x: ArrayLike, output_size: Ints, *, data_format: str = "channels_last"
 ) -> jax.Array:

@@ -5,7 +5,9 @@ from jax.typing import ArrayLike
 
 from jax_mkl.core.activation import ActivationLike, parse_activation
 from jax_mkl.core.arguments import Ints, flag, inexact, real_array
+from jax_mkl.core.dispatch import on_blocked
 from jax_mkl.core.window import Padding
+from jax_mkl.ops.pool.blocked import one_blocked
 from jax_mkl.ops.pool.formulas import LARGEST_BYTE_SUM
 from jax_mkl.ops.pool.geometry import Geometry, Reduction, parse_geometry
 from jax_mkl.ops.pool.primitives import avg_pool_op, max_pool_op
@@ -30,6 +32,7 @@ def pool(
     return avg_pool_op(x, at=at, reduction=reduction, clamp=clamp)[0]
 
 
+@on_blocked(one_blocked)
 def max_pool(
     x: ArrayLike,
     window_shape: Ints,
@@ -47,7 +50,8 @@ def max_pool(
     a workspace of one byte per output. Padding never wins; a window of padding alone gives -inf.
 
     Args:
-        x: Any batch axes, 1 to 3 spatial axes and a channel axis, in any real dtype.
+        x: Any batch axes, 1 to 3 spatial axes and a channel axis, in any real dtype. A
+            ``Blocked`` gives a ``Blocked``.
         window_shape: One size per spatial axis. An int means that there is one batch axis.
         strides: An int or one per spatial axis. None means 1.
         padding: ``"VALID"``, ``"SAME"``, ``"SAME_LOWER"``, an int, or an int or a ``(low, high)``
@@ -70,6 +74,7 @@ def max_pool(
     return pool("max_pool", x, at, Reduction.MAX, activation)
 
 
+@on_blocked(one_blocked)
 def min_pool(
     x: ArrayLike,
     window_shape: Ints,
@@ -96,6 +101,7 @@ def min_pool(
     return pool("min_pool", x, at, Reduction.MIN, activation)
 
 
+@on_blocked(one_blocked)
 def avg_pool(
     x: ArrayLike,
     window_shape: Ints,
@@ -132,6 +138,7 @@ def avg_pool(
     return pool("avg_pool", x, at, reduction, activation)
 
 
+@on_blocked(one_blocked)
 def l2_pool(
     x: ArrayLike,
     window_shape: Ints,

@@ -18,12 +18,16 @@ from jax_mkl.core.arguments import (
     per_axis,
     real_array,
 )
+from jax_mkl.core.blocked import Blocked
+from jax_mkl.core.dispatch import on_blocked
 from jax_mkl.core.window import Padding
 from jax_mkl.ops.pool import formulas
+from jax_mkl.ops.pool.blocked import one_blocked, two_blocked
 from jax_mkl.ops.pool.geometry import Reduction, parse_geometry
 from jax_mkl.ops.pool.primitives import max_pool_backward_op, max_pool_op, max_unpool_op
 
 
+@on_blocked(two_blocked)
 def max_pool_forward(
     x: ArrayLike,
     window_shape: Ints,
@@ -58,9 +62,10 @@ def max_pool_forward(
     return y, workspace
 
 
+@on_blocked(one_blocked)
 def max_pool_backward(
     dy: ArrayLike,
-    workspace: ArrayLike,
+    workspace: ArrayLike | Blocked,
     input_shape: Sequence[int],
     window_shape: Ints,
     strides: Ints | None = None,
@@ -102,6 +107,7 @@ def max_pool_backward(
     return max_pool_backward_op(dy, workspace, at=at)[0]
 
 
+@on_blocked(two_blocked)
 def max_pool_with_argmax(
     x: ArrayLike,
     window_shape: Ints,
@@ -135,8 +141,13 @@ def max_pool_with_argmax(
     return y, _winners(workspace, at)
 
 
+@on_blocked(one_blocked)
 def max_unpool(
-    y: ArrayLike, indices: ArrayLike, spatial_shape: Ints, *, data_format: str = "channels_last"
+    y: ArrayLike,
+    indices: ArrayLike | Blocked,
+    spatial_shape: Ints,
+    *,
+    data_format: str = "channels_last",
 ) -> jax.Array:
     """Zeros of ``spatial_shape``, with ``y`` put at the ``indices`` of ``max_pool_with_argmax``.
 
@@ -162,7 +173,7 @@ def max_unpool(
 _winners = jax.jit(formulas.winners, static_argnums=1, inline=True)
 
 
-def _int32_indices(op: str, indices: ArrayLike) -> jax.Array:
+def _int32_indices(op: str, indices: ArrayLike | Blocked) -> jax.Array:
     # Wider indices are clipped first: narrowing would wrap some of them into range.
     if isinstance(indices, np.ndarray) and indices.dtype in (np.int64, np.uint64):
         indices = np.where((indices < 0) | (indices > LARGEST), -1, indices.astype(np.int32))

@@ -1,0 +1,1 @@
+"""Reorders and slices, of plain and blocked arrays."""

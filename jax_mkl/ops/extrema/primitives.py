@@ -26,18 +26,22 @@ from jax_mkl.core.routing import Route, element_count
 # Ascending and negative, so that more leading axes leave them as they are.
 Axes = tuple[int, ...]
 
+_FEWEST_ELEMENTS = 16384
+_SHORTEST_RUN = 1024
+_SHORTEST_RUN_WITH_GRADIENT = 48
 
-def _batch_axes(x: Shaped, *_: Shaped, axes: Axes, **__: Any) -> int:
-    return len(x.shape) + axes[0]
+
+def _batch_axes(x: Shaped, *_: Shaped, over: Axes, **__: Any) -> int:
+    return len(x.shape) + over[0]
 
 
-def _reduced(x: Shaped, axes: Axes, dtype: Any) -> Shaped:
-    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape, -len(x.shape))]
+def _reduced(x: Shaped, over: Axes, dtype: Any) -> Shaped:
+    shape = [1 if axis in over else size for axis, size in enumerate(x.shape, -len(x.shape))]
     return ShapeDtypeStruct(shape, dtype)
 
 
-def _extreme_results(x: Shaped, *, axes: Axes, counts: bool, **_: Any) -> list[Shaped]:
-    return [_reduced(x, axes, dtype) for dtype in [x.dtype, accumulator(x.dtype)][: 1 + counts]]
+def _extreme_results(x: Shaped, *, over: Axes, counts: bool, **_: Any) -> list[Shaped]:
+    return [_reduced(x, over, dtype) for dtype in [x.dtype, accumulator(x.dtype)][: 1 + counts]]
 
 
 def _tied(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -45,40 +49,50 @@ def _tied(x: jax.Array, y: jax.Array) -> jax.Array:
     return (x == y) | (y != y)
 
 
-def _extreme_formula(x: jax.Array, *, axes: Axes, largest: bool, counts: bool) -> list[jax.Array]:
+def _extreme_formula(x: jax.Array, *, over: Axes, largest: bool, counts: bool) -> list[jax.Array]:
     wide = x.astype(carrier(x.dtype))
-    y = (jnp.max if largest else jnp.min)(wide, axes, keepdims=True)
+    y = (jnp.max if largest else jnp.min)(wide, over, keepdims=True)
     if not XLA_EXTREMA_KEEP_NAN and jnp.issubdtype(x.dtype, jnp.floating):
-        y = jnp.where(jnp.isnan(wide).any(axes, keepdims=True), np.array(np.nan, y.dtype), y)
+        y = jnp.where(jnp.isnan(wide).any(over, keepdims=True), np.array(np.nan, y.dtype), y)
     if not counts:
         return [y.astype(x.dtype)]
-    ties = (wide == y).sum(axes, accumulator(x.dtype), keepdims=True)
+    ties = (wide == y).sum(over, accumulator(x.dtype), keepdims=True)
     return [y.astype(x.dtype), jnp.where(y != y, np.array(np.nan, ties.dtype), ties)]
 
 
-def _objection(x: Shaped, axes: Axes, gradient: bool) -> str | None:
+def _objection(x: Shaped, over: Axes, gradient: bool) -> str | None:
+    if element_count(x) < _FEWEST_ELEMENTS:
+        return f"{element_count(x)} elements do not pay for a call"
+    # The kernel starts afresh for each run of reduced axes and the kept ones after them.
+    shape = nominal_shape(x)
+    start = max((axis for axis in over if shape[axis] > 1), default=over[0])
+    while -start < len(shape) and (start - 1 in over or shape[start - 1] == 1):
+        start -= 1
+    run = math.prod(shape[start:])
+    if run < (_SHORTEST_RUN_WITH_GRADIENT if gradient else _SHORTEST_RUN):
+        return f"runs of {run} elements are too short"
     return conversion_objection(x.dtype)
 
 
-def _route(call: CustomCall, run: Any, kernel: str, x: Shaped, axes: Axes, gradient: bool) -> Route:
-    route = Route(run, kernel, _objection(x, axes, gradient))
+def _route(call: CustomCall, run: Any, kernel: str, x: Shaped, over: Axes, gradient: bool) -> Route:
+    route = Route(run, kernel, _objection(x, over, gradient))
     if call.batch_axes:
         return route
     return replace(route, sharded=replace(route, objection="XLA reduces each shard where it is"))
 
 
-def _extreme_route(x: Shaped, *, axes: Axes, largest: bool, counts: bool) -> Route:
+def _extreme_route(x: Shaped, *, over: Axes, largest: bool, counts: bool) -> Route:
     held = ShapeDtypeStruct(x.shape, carrier(x.dtype))
-    results = _extreme_results(held, axes=axes, counts=counts)
+    results = _extreme_results(held, over=over, counts=counts)
     call = CustomCall(
-        "jax_mkl_reduce_extreme", results, {"largest": largest}, _batch_axes(x, axes=axes)
+        "jax_mkl_reduce_extreme", results, {"largest": largest}, _batch_axes(x, over=over)
     )
 
     def run(array: jax.Array) -> list[jax.Array]:
         y, *ties = call(array.astype(held.dtype))
         return [y.astype(array.dtype), *ties]
 
-    return _route(call, run, call.kernel(held), x, axes, counts)
+    return _route(call, run, call.kernel(held), x, over, counts)
 
 
 def _extreme_jvp(
@@ -103,39 +117,39 @@ extreme_op: Op = Op(
 )
 
 
-def _tied_sum_formula(dx: jax.Array, x: jax.Array, y: jax.Array, *, axes: Axes) -> list[jax.Array]:
-    return [jnp.where(_tied(x, y), dx.astype(accumulator(dx.dtype)), 0).sum(axes, keepdims=True)]
+def _tied_sum_formula(dx: jax.Array, x: jax.Array, y: jax.Array, *, over: Axes) -> list[jax.Array]:
+    return [jnp.where(_tied(x, y), dx.astype(accumulator(dx.dtype)), 0).sum(over, keepdims=True)]
 
 
 # (dx, x, y) -> (the sum of dx where x ties with y). It runs only in forward mode.
 tied_sum_op: Op = Op(
     name="reduce_extreme_tangent",
-    results=lambda dx, *_, axes: [_reduced(dx, axes, accumulator(dx.dtype))],
+    results=lambda dx, *_, over: [_reduced(dx, over, accumulator(dx.dtype))],
     formula=_tied_sum_formula,
-    route=lambda *_, axes: Route(
-        partial(_tied_sum_formula, axes=axes), "lax", "XLA fuses forward-mode tangents"
+    route=lambda *_, over: Route(
+        partial(_tied_sum_formula, over=over), "lax", "XLA fuses forward-mode tangents"
     ),
     batch_axes=_batch_axes,
     transpose=lambda shares, _, x, y, **params: [*spread_op(*shares, x, y, **params), None, None],
 )
 
 
-def _spread_route(shares: Shaped, x: Shaped, y: Shaped, *, axes: Axes) -> Route:
+def _spread_route(shares: Shaped, x: Shaped, y: Shaped, *, over: Axes) -> Route:
     held = [ShapeDtypeStruct(array.shape, carrier(array.dtype)) for array in (x, y)]
-    call = CustomCall("jax_mkl_reduce_extreme_backward", held[:1], {}, _batch_axes(x, axes=axes))
+    call = CustomCall("jax_mkl_reduce_extreme_backward", held[:1], {}, _batch_axes(x, over=over))
 
     def run(share: jax.Array, *point: jax.Array) -> list[jax.Array]:
         (dx,) = call(share, *(array.astype(held[0].dtype) for array in point))
         return [dx.astype(x.dtype)]
 
-    return _route(call, run, call.kernel(shares, *held), x, axes, True)
+    return _route(call, run, call.kernel(shares, *held), x, over, True)
 
 
 # (shares, x, y) -> (the share where x ties with y, and 0 elsewhere)
 spread_op: Op = Op(
     name="reduce_extreme_backward",
-    results=lambda _, x, y, *, axes: [ShapeDtypeStruct(x.shape, x.dtype)],
-    formula=lambda shares, x, y, *, axes: [jnp.where(_tied(x, y), shares, 0).astype(x.dtype)],
+    results=lambda _, x, y, *, over: [ShapeDtypeStruct(x.shape, x.dtype)],
+    formula=lambda shares, x, y, *, over: [jnp.where(_tied(x, y), shares, 0).astype(x.dtype)],
     route=_spread_route,
     batch_axes=_batch_axes,
     transpose=lambda dx, _, x, y, **params: [*tied_sum_op(*dx, x, y, **params), None, None],

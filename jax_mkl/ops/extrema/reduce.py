@@ -90,6 +90,6 @@ def _reduce(op: str, x: Any, axis: Any, keepdims: Any, initial: Any, *, largest:
                 f"{op}: axis={axis!r} of an input of shape {x.shape} is empty, which needs initial"
             )
         return jnp.full_like(x.sum(axes, keepdims=keepdims), start, x.dtype)
-    y = extreme_op(x, axes=axes, largest=largest, counts=False)[0] if axes else x
+    y = extreme_op(x, over=axes, largest=largest, counts=False)[0] if axes else x
     y = y if keepdims else y.squeeze(axes)
     return y if start is None else (jnp.maximum if largest else jnp.minimum)(y, start)

@@ -13,11 +13,13 @@ from jax import lax
 
 from jax_mkl.core.blocked import ChannelBlocks
 from jax_mkl.core.custom_call import CustomCall, Shaped
-from jax_mkl.core.exact import carrier, conversion_objection
+from jax_mkl.core.exact import carrier
 from jax_mkl.core.primitive import Op
 from jax_mkl.core.routing import Declined, Route, element_count
 
 Shape = tuple[int, ...]
+
+_FEWEST_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -137,10 +139,16 @@ def _formula(x: jax.Array, *, source: Side, target: Side, size: Shape) -> list[j
     return [x.reshape((*x.shape[:first], *split)).transpose(np.argsort(places(target)).tolist())]
 
 
-def _objection(x: Shaped, source: Side, target: Side, size: Shape) -> str | None:
+def _objection(x: Shaped, source: Side, target: Side) -> str | None:
     if source.shape != target.shape:
         return "XLA fuses a slice into what uses it"
-    return conversion_objection(x.dtype)
+    plain, blocked = sorted((source, target), key=lambda side: side.block)
+    channels = blocked.blocked_axis
+    if plain.block > 1 or plain.axes[-1:] != (channels,) or plain.shape[channels] % blocked.block:
+        return "XLA is as fast, except between channels-last and whole blocks"
+    if x.dtype.itemsize != 4 or element_count(x) < _FEWEST_ELEMENTS:
+        return "XLA is as fast, except on large arrays of 4-byte elements"
+    return None
 
 
 def _route(x: Shaped, *, source: Side, target: Side, size: Shape) -> Route | Declined:
@@ -159,7 +167,7 @@ def _route(x: Shaped, *, source: Side, target: Side, size: Shape) -> Route | Dec
     return Route(
         lambda data: [call(data.astype(held.dtype))[0].astype(data.dtype)],
         call.kernel(held),
-        _objection(x, source, target, size),
+        _objection(x, source, target),
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_mkl.core import compat, sharding
 from jax_mkl.core.blocked import Blocked, batch_shape, channel_blocks, with_data
 from jax_mkl.core.dispatch import data_format_of
 from jax_mkl.ops.layout.reorder import block_like
@@ -41,8 +42,9 @@ def batch_norm_of_blocks(
         return jnp.concatenate([values, filler]).reshape(-1, blocks.block)
 
     vectors = [in_blocks(name) for name in ("scale", "bias", "mean", "var")]
+    skips = _residual_data(residual, x)
     if arguments.parse_epsilon(_OP, options["epsilon"]) < _SAFE_EPSILON:
-        data = blocks.zero_padding(data)
+        data, skips = jax.tree.map(blocks.zero_padding, (data, skips))
     examples = [f"jax_mkl_batch_{axis}" for axis in range(len(batch_shape(x)))]
     names = (*examples, *arguments.parse_axis_names(_OP, axis_name))
 
@@ -52,7 +54,11 @@ def batch_norm_of_blocks(
     norm = jax.vmap(of_block)
     for name in reversed(examples):
         norm = jax.vmap(norm, (0, 0, None), (0, None, None), axis_name=name)
-    y, mean, var = norm(data, _residual_data(residual, x), vectors)
+    # JAX cannot transpose a mean over a named axis that is explicitly sharded.
+    (data,) = sharding.align([data], [len(examples)])
+    whole = compat.result_like(jax.typeof(data), (padded // blocks.block, blocks.block), data.dtype)
+    run = sharding.left_to_compiler(norm, [jax.typeof(data), whole, whole])
+    y, mean, var = run(data, skips, vectors)
     return with_data(blocks, y), mean.ravel()[:count], var.ravel()[:count]
 
 

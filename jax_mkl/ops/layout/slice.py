@@ -16,7 +16,7 @@ from jax_mkl.ops.layout.move import Shape, Side, move, slice_op
 Indices: TypeAlias = Sequence[int] | np.ndarray | jax.Array
 
 
-def _entries(name: str, value: Any, shape: Shape, minimum: int) -> list[int]:
+def _entries(name: str, value: Any, shape: Shape, minimum: int) -> list[Any]:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"slice: {name} cannot be traced: make it static, got {value!r}")
     if not is_sequence(value) or len(value) != len(shape):

@@ -1,6 +1,6 @@
 """Every private JAX import, and every difference between the JAX versions that we support."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jaxlib.version
@@ -30,6 +30,11 @@ def unify_varying_axes(operands: Sequence[Any]) -> Sequence[Any]:
     The casts' transposes are what sums a shared operand's gradient across devices.
     """
     return list(private_core.auto_insert_reshard(*operands))
+
+
+def varying_axes(array: Any) -> frozenset[Hashable]:
+    """The axes of ``shard_map`` over which the array differs from device to device."""
+    return frozenset(private_core.typeof(array).mat.varying)
 
 
 def result_like(

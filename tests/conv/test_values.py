@@ -268,3 +268,48 @@ def test_integers_stay_exact():
     x = np.full((1, 64, 64), 16777217, np.int32)
     y = jax_mkl.conv(x, np.eye(64, dtype=np.int32)[None], 1, activation="relu")
     np.testing.assert_array_equal(y, x + 1, strict=True)
+
+
+def half_ones(*shape):
+    return np.ones(shape, jnp.bfloat16)
+
+
+SHARED_SCALARS = {
+    "bias": lambda a: jax_mkl.dense(half_ones(1), half_ones(1, 31), a),
+    "residual": lambda a: jax_mkl.conv(half_ones(31, 1), half_ones(1, 1, 1), residual=a),
+    "norm's residual": lambda a: jax_mkl.batch_norm(half_ones(31, 1), residual=a)[0],
+    "ensemble's input": lambda a: jax.vmap(partial(jax_mkl.dense, a[None]))(half_ones(31, 1, 1)),
+    "mapped layer's residual": lambda a: jax.vmap(
+        partial(jax_mkl.conv, w=half_ones(1, 1, 1), residual=a)
+    )(half_ones(31, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("name", SHARED_SCALARS)
+def test_the_gradient_of_a_broadcast_half_is_summed_in_float32(name):
+    # In bfloat16, 256 + 1 is 256.
+    weights = np.array([256] + [1] * 30, jnp.bfloat16)
+    gradient = jax.jit(jax.grad(lambda a, dy: SHARED_SCALARS[name](a).ravel() @ dy))
+    assert gradient(half_ones(), weights).item() == 286
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(2, (400,), (3,), 35, 3, padding=((0, -2),)),
+        Case(800, (7,), (3,), 35, 3, dilation=3),
+    ],
+    ids=["cropped", "between taps"],
+)
+def test_a_nan_that_no_window_reads_reaches_nothing(onednn, case):
+    function, x, w, dy = directions(case)
+    x[:, -2] = np.nan
+    assert_close(run(function, x, w, dy), case.expected(x, w, dy))
+
+
+def test_strides_that_overflow_xla_run_on_a_kernel_or_are_refused():
+    case = Case(2, (5, 5), (2, 2), 3, 4, strides=2**30, padding=2**30)
+    function, *arrays = directions(case)
+    assert_close(run(function, *arrays), case.expected(*arrays))
+    with jax_mkl.backend("xla"), pytest.raises(ValueError, match=r"strides=\(1073741824"):
+        run(function, *arrays)

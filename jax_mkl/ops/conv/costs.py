@@ -111,6 +111,11 @@ def prefers_adjoint(work: Work) -> bool:
     """Whether to swap the roles of input and output, to fill the lanes with input channels."""
     narrow = work.outputs <= 12 and work.inputs >= max(_LANES, 3 * work.outputs)
     plain = work.geometry.groups == 1 and not work.strided
+    # Swapped, every input pixel meets the filter's gradient, so an unread NaN would reach it.
+    window = work.geometry.window
+    axes = zip(window.padding, window.dilation, work.geometry.output_spatial, strict=True)
+    if any(min(pair) < 0 or outputs < gap for pair, gap, outputs in axes):
+        return False
     return narrow and plain and work.taps > 1 and work.multiplications >= _SMALL // 8
 
 
@@ -121,6 +126,8 @@ def suits_half_precision_units(work: Work) -> bool:
 def objection(work: Work) -> str | None:
     """Why XLA should keep the work, if it should."""
     geometry = work.geometry
+    if geometry.overflows_xla:
+        return None
     # XLA pays for each group as if it were the whole.
     if work.instances * work.multiplications * geometry.groups < _TINY:
         return "too small to repay a custom call"
@@ -134,6 +141,9 @@ def objection(work: Work) -> str | None:
     no_gain = work.direction is Direction.FORWARD or geometry.filter_first
     if work.taps == 1 and work.outputs < _LANES and no_gain:
         return "XLA is as fast with so few output channels"
+    expands = work.taps == 1 and work.outputs >= 32 * work.inputs
+    if expands and geometry.filter_first and work.direction is Direction.FORWARD:
+        return "transposing the result to channels-first takes longer than computing it"
     # XLA has a fast path of its own for one channel, though not for channels-last images.
     images = geometry.rank > 1 and not geometry.filter_first
     if work.inputs == work.outputs == 1 and (work.direction is Direction.FILTER_GRAD or not images):

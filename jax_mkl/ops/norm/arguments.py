@@ -45,7 +45,7 @@ def parse_axis_names(op: str, axis_name: Any) -> tuple[Hashable, ...]:
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     try:
         jax.lax.axis_size(names)
-    except (NameError, TypeError):
+    except (NameError, TypeError, ValueError):
         raise ValueError(
             f"{op}: axis_name must name axes of an enclosing vmap, shard_map or pmap, "
             f"got {axis_name!r}"

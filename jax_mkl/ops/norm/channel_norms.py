@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_mkl.core import sharding
 from jax_mkl.core.activation import ActivationLike, parse_activation
-from jax_mkl.core.arguments import accumulator, integer, parse_data_format, real_array
+from jax_mkl.core.arguments import accumulator, broadcast_to, integer, parse_data_format, real_array
 from jax_mkl.core.backend import current_backend
 from jax_mkl.core.blocked import Blocked
 from jax_mkl.core.custom_call import nominal_shape
@@ -21,6 +21,7 @@ from jax_mkl.ops.norm import arguments, thresholds
 from jax_mkl.ops.norm.blocked import batch_norm_of_blocks
 from jax_mkl.ops.norm.channel_chain import ChannelNorm, normalize
 from jax_mkl.ops.norm.channel_passes import Channels
+from jax_mkl.ops.norm.named_mean import NamedAxes
 from jax_mkl.ops.norm.row_primitives import RowNorm, row_norm
 from jax_mkl.ops.norm.rows import Rows
 
@@ -82,12 +83,13 @@ def batch_norm(
     )
     residual = arguments.optional_array(op, "residual", residual, x.shape, x)
     result = arguments.result_dtype(op, dtype, x, scale, bias, residual)
+    names = arguments.parse_axis_names(op, axis_name if mean is None else None)
     norm = ChannelNorm(
         channels,
         arguments.parse_epsilon(op, epsilon),
         parse_activation(op, activation, result),
         current_backend(),
-        axis_names=arguments.parse_axis_names(op, axis_name) if mean is None else (),
+        named_axes=NamedAxes.in_scope(names) if names else NamedAxes(),
     )
     return _channel_norm(norm, result, x, scale, bias, residual, mean, var)
 
@@ -172,7 +174,8 @@ def _channel_norm(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     x = x.astype(arguments.working_dtype(result, x, residual))
     if residual is not None:
-        residual = jnp.broadcast_to(residual.astype(x.dtype), x.shape)
+        residual = broadcast_to(residual.astype(x.dtype), x.shape)
+        x, residual = sharding.align([x, residual], norm.channels.batch_counts(x, [x, residual]))
     fill = partial(_per_channel, norm.channels, x)
     given = None if mean is None else (fill(mean, 0), fill(var, 1))
     y, *moments = normalize(norm, x, fill(scale, 1), fill(bias, 0), residual, given)

@@ -14,8 +14,11 @@ from jax_mkl.core import sharding
 from jax_mkl.core.activation import ActivationLike, parse_activation
 from jax_mkl.core.arguments import accumulator, broadcast_to, integer, parse_data_format, real_array
 from jax_mkl.core.backend import current_backend
+from jax_mkl.core.blocked import Blocked
 from jax_mkl.core.custom_call import nominal_shape
+from jax_mkl.core.dispatch import on_blocked
 from jax_mkl.ops.norm import arguments, thresholds
+from jax_mkl.ops.norm.blocked import batch_norm_of_blocks
 from jax_mkl.ops.norm.channel_chain import ChannelNorm, normalize
 from jax_mkl.ops.norm.channel_passes import Channels
 from jax_mkl.ops.norm.named_mean import NamedAxes
@@ -23,6 +26,7 @@ from jax_mkl.ops.norm.row_primitives import RowNorm, row_norm
 from jax_mkl.ops.norm.rows import Rows
 
 
+@on_blocked(batch_norm_of_blocks)
 def batch_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -31,7 +35,7 @@ def batch_norm(
     var: ArrayLike | None = None,
     *,
     epsilon: float = 1e-5,
-    residual: ArrayLike | None = None,
+    residual: ArrayLike | Blocked | None = None,
     activation: ActivationLike = None,
     axis_name: Hashable | None = None,
     data_format: str = "channels_last",
@@ -40,7 +44,8 @@ def batch_norm(
     """``activation((x - mean) / sqrt(var + epsilon) * scale + bias + residual)``, by channel.
 
     Args:
-        x: Of any rank. Statistics are taken over every axis but the channels.
+        x: Of any rank. Statistics are taken over every axis but the channels. A ``Blocked``
+            gives a ``Blocked`` and plain statistics, and its ``residual`` may be one too.
         scale: One entry per channel, or None for 1.
         bias: One entry per channel, or None for 0.
         mean: With ``var``, the statistics to use. Without both, the batch's own are used.
@@ -78,12 +83,13 @@ def batch_norm(
     )
     residual = arguments.optional_array(op, "residual", residual, x.shape, x)
     result = arguments.result_dtype(op, dtype, x, scale, bias, residual)
+    names = arguments.parse_axis_names(op, axis_name if mean is None else None)
     norm = ChannelNorm(
         channels,
         arguments.parse_epsilon(op, epsilon),
         parse_activation(op, activation, result),
         current_backend(),
-        named_axes=_parse_named_axes(op, axis_name if mean is None else None),
+        named_axes=NamedAxes.in_scope(names) if names else NamedAxes(),
     )
     return _channel_norm(norm, result, x, scale, bias, residual, mean, var)
 
@@ -153,20 +159,6 @@ def _parse_channels(op: str, data_format: Any, shape: tuple[int, ...]) -> tuple[
             f"channel axis, got shape {shape}"
         )
     return len(shape) - rank - 1, Channels(rank, 0) if channels_last else Channels(0, rank)
-
-
-def _parse_named_axes(op: str, axis_name: Any) -> NamedAxes:
-    if axis_name is None:
-        return NamedAxes()
-    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    try:
-        jax.lax.axis_size(names)
-    except (NameError, TypeError, ValueError):
-        raise ValueError(
-            f"{op}: axis_name must name axes of an enclosing vmap, shard_map or pmap, "
-            f"got {axis_name!r}"
-        ) from None
-    return NamedAxes.in_scope(names)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

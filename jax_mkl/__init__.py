@@ -11,7 +11,10 @@ from jax_mkl.ops.conv import (
     conv_input_grad,
     conv_transpose,
     dense,
+    pack_weights,
 )
+from jax_mkl.ops.int8.layers import quantized_conv, quantized_dense
+from jax_mkl.ops.int8.scales import dequantize, quantize
 from jax_mkl.ops.norm.channel_norms import batch_norm, group_norm
 from jax_mkl.ops.norm.row_norms import layer_norm, rms_norm
 from jax_mkl.ops.norm.softmax import softmax
@@ -38,6 +41,7 @@ __all__ = [
     "conv_input_grad",
     "conv_transpose",
     "dense",
+    "dequantize",
     "group_norm",
     "info",
     "l2_pool",
@@ -48,6 +52,10 @@ __all__ = [
     "max_pool_with_argmax",
     "max_unpool",
     "min_pool",
+    "pack_weights",
+    "quantize",
+    "quantized_conv",
+    "quantized_dense",
     "rms_norm",
     "softmax",
 ]

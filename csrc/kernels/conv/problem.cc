@@ -13,14 +13,24 @@ constexpr int64_t kLongestAxis = int64_t{1} << 56;
 
 bool Equal(Dims first, Dims second) { return std::ranges::equal(first, second); }
 
-void ParseAxes(const Call& call, const Array& x, const Array& y, Dims window, Problem& problem) {
+void CheckBias(const Array& bias, Dims instances, const Array& activations) {
+  Require(bias.rank() == std::ssize(instances) + 1 &&
+              Equal(bias.dims.first(instances.size()), instances) &&
+              bias.dims.back() == activations.dims.back(),
+          "the bias ", bias, " does not fit ", activations);
+}
+
+}  // namespace
+
+std::array<Axis, 3> ParseAxes(const Call& call, const Array& x, const Array& y, Dims window) {
   const int64_t rank = std::ssize(window);
   const Dims strides = call.Ints("strides", rank, 1, kLargest);
   const Dims dilation = call.Ints("dilation", rank, 1, kLargest);
   const Dims low = call.Ints("padding_low", rank, -kLargest, kLargest);
   const Dims high = call.Ints("padding_high", rank, -kLargest, kLargest);
   const Dims inputs = x.dims.last(rank + 1), outputs = y.dims.last(rank + 1);
-  auto place = problem.axes.rbegin();
+  std::array<Axis, 3> axes;
+  auto place = axes.rbegin();
   for (int64_t i = rank - 1; i >= 0; --i) {
     Axis axis{inputs[i], outputs[i], window[i], strides[i], dilation[i], low[i]};
     Require(axis.input <= kLongestAxis, "the input is too long: ", x);
@@ -32,21 +42,8 @@ void ParseAxes(const Call& call, const Array& x, const Array& y, Dims window, Pr
     if (axis.output == 1) axis.stride = 1;
     if (!axis.trivial()) *place++ = axis;
   }
-  if (!problem.empty && std::ranges::all_of(problem.axes, &Axis::pointwise)) {
-    const int64_t pixels = problem.batch * problem.input_pixels();
-    problem.axes = {Axis{}, Axis{}, Axis{pixels, pixels}};
-    problem.batch = 1;
-  }
+  return axes;
 }
-
-void CheckBias(const Array& bias, Dims instances, const Array& activations) {
-  Require(bias.rank() == std::ssize(instances) + 1 &&
-              Equal(bias.dims.first(instances.size()), instances) &&
-              bias.dims.back() == activations.dims.back(),
-          "the bias ", bias, " does not fit ", activations);
-}
-
-}  // namespace
 
 Problem ParseProblem(const Call& call, Direction direction) {
   Problem problem{};
@@ -107,7 +104,12 @@ Problem ParseProblem(const Call& call, Direction direction) {
             " does not have the shape of ", result);
   }
   problem.empty = x.size() == 0 || y.size() == 0;
-  ParseAxes(call, x, y, window, problem);
+  problem.axes = ParseAxes(call, x, y, window);
+  if (!problem.empty && std::ranges::all_of(problem.axes, &Axis::pointwise)) {
+    const int64_t pixels = problem.batch * problem.input_pixels();
+    problem.axes = {Axis{}, Axis{}, Axis{pixels, pixels}};
+    problem.batch = 1;
+  }
   return problem;
 }
 

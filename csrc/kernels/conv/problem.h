@@ -70,6 +70,10 @@ struct Buffers {
   void* bias_grad;
 };
 
+// Checks the window's attributes against the axes of `x` and `y` that come before their last. The
+// caller has checked the ranks. Trivial axes come first.
+std::array<Axis, 3> ParseAxes(const Call& call, const Array& x, const Array& y, Dims window);
+
 // Throws std::invalid_argument unless every shape, dtype and attribute fits. Reads no data.
 Problem ParseProblem(const Call& call, Direction direction);
 

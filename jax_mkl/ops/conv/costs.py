@@ -29,7 +29,7 @@ _LANES = 16
 # Below this many multiplications, oneDNN's few microseconds of dispatch outweigh its kernel.
 _SMALL = 1_500_000
 # And below this many, XLA's inlined code is done before a custom call has found its plan.
-_TINY = 6_000
+TINY = 6_000
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def objection(work: Work) -> str | None:
     """Why XLA should keep the work, if it should."""
     geometry = work.geometry
     # XLA pays for each group as if it were the whole.
-    if work.instances * work.multiplications * geometry.groups < _TINY:
+    if work.instances * work.multiplications * geometry.groups < TINY:
         return "too small to repay a custom call"
     if geometry.rank == 0:
         return "XLA's matmul is as fast on so few rows" if work.pixels < 2048 else None

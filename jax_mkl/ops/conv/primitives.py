@@ -124,17 +124,18 @@ def _transpose(
     return [d_source, dw, *[d_bias] * epilogue.bias, *[d_residual] * epilogue.residual]
 
 
-def _batch(
-    transposed: bool,
+def batch_filtering(
+    filtering: Op,
     operands: Sequence[Any],
     axes: Sequence[int | None],
     *,
     geometry: Geometry,
     epilogue: Epilogue,
-    backend: Backend,
+    **params: Any,
 ) -> tuple[list[jax.Array], list[int]]:
-    op = partial(_op(transposed), epilogue=epilogue, backend=backend)
-    shared = range(1, 2 + epilogue.bias)
+    """For an op of a source, then operands that its batch shares, then perhaps a residual."""
+    op = partial(filtering, epilogue=epilogue, **params)
+    shared = range(1, len(operands) - epilogue.residual)
     if any(axes[index] is not None for index in shared):
         return op(*mapped_axis_first(operands, axes), geometry=geometry.with_instance_axis()), [0]
     # With the same weights throughout, the mapped axis is one more batch axis.
@@ -153,7 +154,7 @@ def _batch_axes(source: Shaped, *_: Shaped, geometry: Geometry, epilogue: Epilog
     return [leading, *shared, *[leading] * (epilogue.residual + 1)]
 
 
-forward = Op(
+forward: Op = Op(
     name="conv",
     results=formulas.forward_results,
     formula=formulas.forward,
@@ -161,11 +162,11 @@ forward = Op(
     batch_axes=_batch_axes,
     jvp=partial(_jvp, False),
     transpose=partial(_transpose, False),
-    batch=partial(_batch, False),
+    batch=lambda *args, **params: batch_filtering(forward, *args, **params),
     split=shards.split_filtering,
 )
 
-input_grad = Op(
+input_grad: Op = Op(
     name="conv_input_grad",
     results=formulas.input_grad_results,
     formula=formulas.input_grad,
@@ -173,7 +174,7 @@ input_grad = Op(
     batch_axes=_batch_axes,
     jvp=partial(_jvp, True),
     transpose=partial(_transpose, True),
-    batch=partial(_batch, True),
+    batch=lambda *args, **params: batch_filtering(input_grad, *args, **params),
     split=shards.split_filtering,
 )
 

@@ -36,11 +36,12 @@ def _cut(x: jax.Array, count: int) -> jax.Array:
 def split_filtering(
     op: Op, devices: int, source: Shaped, *, geometry: Geometry, epilogue: Epilogue, **params: Any
 ) -> Run | None:
-    """For the forward pass and the input gradient."""
+    """For an op of a source, then operands that its batch shares, then perhaps a residual."""
     count = _shard_count(devices, source, geometry)
 
     def run(source: jax.Array, *rest: jax.Array) -> list[jax.Array]:
-        shared, residual = rest[: 1 + epilogue.bias], rest[1 + epilogue.bias :]
+        end = len(rest) - epilogue.residual
+        shared, residual = rest[:end], rest[end:]
         (y,) = op(
             _cut(source, count),
             *(jnp.broadcast_to(array, (count, *array.shape)) for array in shared),

@@ -1,0 +1,243 @@
+"""Convolution's arguments in other layouts: packed weights, and inputs with channels in blocks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_mkl.core import arguments
+from jax_mkl.core.activation import Activation, ActivationLike, parse_activation
+from jax_mkl.core.arguments import Ints, Layout
+from jax_mkl.core.blocked import Blocked, ChannelBlocks, channel_blocks, with_data
+from jax_mkl.core.packing import (
+    AS_GIVEN,
+    BLOCK_OUTPUTS,
+    BYTE_DEPTH,
+    FLOAT_DEPTH,
+    Packing,
+    packed_weights,
+)
+from jax_mkl.core.window import Padding
+from jax_mkl.ops.conv import primitives
+from jax_mkl.ops.conv.formulas import Epilogue
+from jax_mkl.ops.conv.geometry import Geometry, Shape
+from jax_mkl.ops.conv.layer import (
+    Layer,
+    conv_geometry,
+    dense_geometry,
+    from_channels_last,
+    in_layout,
+    spread_bias,
+    spread_residual,
+    to_channels_last,
+)
+from jax_mkl.ops.conv.packed import from_blocks, packed_conv, to_blocks
+
+# (op, the input's shape, the filter's shape) -> the layer, checked.
+Describe: TypeAlias = Callable[[str, Shape, Shape], tuple[Geometry, Layout]]
+
+# float32 holds any sum of this many products of bytes exactly.
+_EXACT_PRODUCTS = 2**24 // (255 * 128)
+
+
+def pack_weights(
+    w: ArrayLike,
+    input_shape: Sequence[int],
+    *,
+    strides: Ints = 1,
+    padding: Padding = "SAME",
+    dilation: Ints = 1,
+    groups: int = 1,
+    activation: ActivationLike = None,
+    data_format: str = "channels_last",
+) -> Blocked:
+    """Reorder weights once, for ``conv``, ``dense`` or their quantized forms.
+
+    The arguments are checked as ``conv`` would check them, or ``dense`` if ``w`` is a matrix. Only
+    ``groups`` and ``data_format`` are binding: the result serves any input size, window options,
+    thread count and machine.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_mkl
+        >>> x = jnp.ones((1, 8, 8, 16))
+        >>> packed = jax_mkl.pack_weights(jnp.ones((3, 3, 16, 32)), x.shape)
+        >>> packed
+        Blocked(float32[3,3,16,32], gOhwi16o from HWIO)
+        >>> float(jax_mkl.conv(x, packed).max())
+        144.0
+    """
+    op = "pack_weights"
+    w = arguments.real_array(op, "w", w)
+    shape = arguments.parse_shape(op, "input_shape", input_shape)
+    parse_activation(op, activation, np.float32)
+    if w.ndim == 2:
+        arguments.integer(op, "groups", groups, 1, 1)
+        geometry, _ = dense_geometry(op, shape, w.shape)
+    else:
+        window = {"strides": strides, "padding": padding, "dilation": dilation}
+        geometry, _ = conv_geometry(
+            op, shape, w.shape, groups=groups, data_format=data_format, **window
+        )
+    packing = best_packing(w.shape, w.dtype, geometry)
+    return Blocked(_pack(packing, w), packing.arrangement())
+
+
+_pack = jax.jit(Packing.pack, static_argnums=0)
+
+
+def best_packing(shape: Shape, dtype: Any, geometry: Geometry) -> Packing:
+    """Weights that would leave most of a block empty are better off with the ordinary kernels."""
+    packing = Packing(shape, geometry.filter_first, geometry.groups, AS_GIVEN)
+    thin = packing.outputs <= BLOCK_OUTPUTS // 2
+    if dtype == np.int8:
+        exact = geometry.window.size * packing.inputs <= _EXACT_PRODUCTS
+        return (
+            packing
+            if thin and exact and geometry.groups > 1
+            else replace(packing, depth=BYTE_DEPTH)
+        )
+    return replace(packing, depth=FLOAT_DEPTH) if dtype == np.float32 and not thin else packing
+
+
+def parse_weights(
+    op: str, w: Any, x_shape: Shape, describe: Describe
+) -> tuple[jax.Array, Packing, Geometry, Layout]:
+    """The data of weights that may be packed, how they are, and the layer that they make."""
+    if not isinstance(w, Blocked):
+        w = arguments.real_array(op, "w", w)
+        geometry, layout = describe(op, x_shape, w.shape)
+        return (
+            w,
+            Packing(w.shape, geometry.filter_first, geometry.groups, AS_GIVEN),
+            geometry,
+            layout,
+        )
+    data, packing = packed_weights(op, "w", w)
+    if w.shape != packing.shape:
+        raise ValueError(f"{op}: w is a stack of packed weights, which needs vmap or scan: {w!r}")
+    geometry, layout = describe(op, x_shape, w.shape)
+    if (packing.filter_first, packing.groups) != (geometry.filter_first, geometry.groups):
+        raise ValueError(
+            f"{op}: w was packed for another data_format or groups: it is {w!r} with "
+            f"groups={packing.groups}"
+        )
+    return data, packing, geometry, layout
+
+
+def repack(data: jax.Array, packing: Packing, depth: int) -> jax.Array:
+    if packing.depth == depth:
+        return data
+    return replace(packing, depth=depth).pack(packing.unpack(data))
+
+
+def convolve(
+    op: str, x: Any, w: Any, bias: Any, residual: Any, activation: Any, describe: Describe
+) -> Any:
+    """A forward layer, whichever of its arguments are ``Blocked``."""
+    if isinstance(x, Blocked):
+        return _convolve_blocks(op, x, w, bias, residual, activation, describe)
+    x = arguments.real_array(op, "x", x)
+    w, packing, geometry, layout = parse_weights(op, w, x.shape, describe)
+    layer = Layer.parse(op, x, w, bias, residual, activation)
+    if packing.depth != FLOAT_DEPTH or layer.x.dtype != np.float32:
+        return replace(layer, w=packing.unpack(layer.w)).apply(primitives.forward, geometry, layout)
+    x, outputs = to_channels_last(layer.x, layout), packing.groups * packing.outputs
+    shape = (*geometry.leading(x.shape), *geometry.output_spatial, outputs)
+    layer = replace(
+        layer,
+        x=x,
+        bias=spread_bias(op, layer.bias, outputs, packing.shape),
+        residual=spread_residual(op, layer.residual, shape, layout),
+    )
+    return from_channels_last(_apply_packed(layer, packing, geometry, block=0), layout)
+
+
+def _apply_packed(layer: Layer, packing: Packing, geometry: Geometry, block: int) -> jax.Array:
+    no_bias = np.zeros(packing.groups * packing.outputs, np.float32)
+    return packed_conv(
+        layer.x,
+        repack(layer.w, packing, FLOAT_DEPTH),
+        no_bias if layer.bias is None else layer.bias,
+        *([] if layer.residual is None else [layer.residual]),
+        geometry=replace(geometry, filter_first=False),
+        epilogue=Epilogue(True, layer.residual is not None, layer.activation or Activation()),
+        block=block,
+    )[0]
+
+
+def _convolve_blocks(
+    op: str, x: Blocked, w: Any, bias: Any, residual: Any, activation: Any, describe: Describe
+) -> Blocked:
+    data, blocks = channel_blocks(op, "x", x)
+    w, packing, geometry, layout = parse_weights(op, w, x.shape, describe)
+    axes = "DHW"[3 - geometry.rank :]
+    if blocks.plain != (f"N{axes}C" if layout.channels_last else f"NC{axes}"):
+        raise ValueError(
+            f"{op}: x is {x!r}, which does not fit data_format and w of shape {packing.shape}"
+        )
+    outputs, block, rank = packing.groups * packing.outputs, blocks.block, geometry.rank
+    result = replace(blocks, channels=outputs, spatial=geometry.output_spatial)
+    shape = (*geometry.leading(x.shape), *result.spatial, outputs)
+    residual = _residual_blocks(op, residual, result, shape, layout)
+    layer = Layer.parse(op, data, w, bias, residual, activation)
+    layer = replace(layer, bias=spread_bias(op, layer.bias, outputs, packing.shape))
+
+    whole_blocks = packing.groups == 1 or packing.inputs % block == packing.outputs % block == 0
+    if whole_blocks and layer.x.dtype == np.float32:
+        return Blocked(_apply_packed(layer, packing, geometry, block), result)
+    layer = replace(layer, w=packing.unpack(layer.w))
+    if packing.inputs == packing.outputs == 1:
+        return with_data(result, _apply_depthwise(layer, geometry, block))
+    y = primitives.apply_filter(
+        primitives.forward,
+        from_blocks(layer.x, blocks.channels, rank),
+        layer.w,
+        layer.bias,
+        None if layer.residual is None else from_blocks(layer.residual, outputs, rank),
+        layer.activation,
+        geometry=geometry,
+    )
+    return Blocked(to_blocks(y, block, rank), result)
+
+
+def _residual_blocks(
+    op: str, residual: Any, result: ChannelBlocks, shape: Shape, layout: Layout
+) -> jax.Array | None:
+    """The residual as data of the result, whose channels-last shape is ``shape``."""
+    if isinstance(residual, Blocked):
+        data, blocks = channel_blocks(op, "residual", residual)
+        if blocks != result or residual.shape != in_layout(shape, layout):
+            raise ValueError(
+                f"{op}: residual is {residual!r}, but the result has shape "
+                f"{in_layout(shape, layout)} in {result.layout}: use to_plain(residual)"
+            )
+        return data
+    if residual is None:
+        return None
+    plain = spread_residual(op, arguments.real_array(op, "residual", residual), shape, layout)
+    assert plain is not None
+    return to_blocks(plain, result.block, len(result.spatial))
+
+
+def _apply_depthwise(layer: Layer, geometry: Geometry, block: int) -> jax.Array:
+    """Each block of each image is a channels-last layer of its own."""
+    instances = geometry.leading(layer.x.shape)
+
+    def for_each_block(term: jax.Array) -> jax.Array:
+        term = to_blocks(term, block, term.ndim - 1)
+        return jnp.broadcast_to(term, (*instances, *term.shape[1:]))
+
+    w = jnp.moveaxis(layer.w, (0, 1), (-1, -2)) if geometry.filter_first else layer.w
+    return primitives.apply_filter(
+        primitives.forward,
+        layer.x,
+        for_each_block(w),
+        None if layer.bias is None else for_each_block(layer.bias),
+        layer.residual,
+        layer.activation,
+        geometry=replace(geometry, groups=block, filter_first=False, instance_axes=len(instances)),
+    )

@@ -1,0 +1,123 @@
+"""The convolution of bytes, with packed weights and exact int32 sums.
+
+    quantized_conv(x, w, *terms, [residual], geometry=, epilogue=, dtype=) -> [y]
+
+The terms are those of ``Terms``, each with the instance axes of ``geometry`` in front.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_mkl.core.activation import Activation
+from jax_mkl.core.backend import Backend
+from jax_mkl.core.custom_call import CustomCall, Shaped
+from jax_mkl.core.primitive import Op, zero_tangent
+from jax_mkl.core.routing import Route
+from jax_mkl.ops.conv import formulas, packed, shards
+from jax_mkl.ops.conv.formulas import Epilogue
+from jax_mkl.ops.conv.geometry import Geometry
+from jax_mkl.ops.conv.primitives import batch_filtering
+from jax_mkl.ops.int8.scales import BYTES, centered, to_bytes
+
+
+class Terms(NamedTuple):
+    """Scales are float32 and zero points int32. Those of a float32 array are not read."""
+
+    bias: Any  # One for each output channel, like the next.
+    scale: Any  # Of a sum of products.
+    x_zero_point: Any
+    out_scale: Any
+    out_zero_point: Any
+    residual_scale: Any
+    residual_zero_point: Any
+
+
+def _split(rest: Sequence[Any]) -> tuple[Terms, Any]:
+    count = len(Terms._fields)
+    return Terms(*rest[:count]), rest[count] if len(rest) > count else None
+
+
+def _spread(term: Any, rank: int, geometry: Geometry) -> jax.Array:
+    first = geometry.instance_axes
+    return jnp.expand_dims(term, range(first, first + rank - term.ndim))
+
+
+def finish(
+    sums: jax.Array, *rest: Any, geometry: Geometry, activation: Activation, dtype: Any
+) -> jax.Array:
+    """From the sums of products, in float32, to the result."""
+    terms, residual = _split(rest)
+    terms = Terms(*(_spread(term, sums.ndim, geometry) for term in terms))
+    y = sums * terms.scale + terms.bias
+    if residual is not None and residual.dtype in BYTES:
+        units = centered(residual, terms.residual_zero_point).astype(jnp.float32)
+        residual = units * terms.residual_scale
+    y = activation(y if residual is None else y + residual)
+    return to_bytes(y * (1 / terms.out_scale), terms.out_zero_point, dtype) if dtype in BYTES else y
+
+
+def _results(
+    x: Shaped, w: Shaped, bias: Shaped, *_: Shaped, geometry: Geometry, dtype: Any, **__: Any
+) -> list[Any]:
+    shape = (*geometry.leading(x.shape), *geometry.output_spatial, bias.shape[-1])
+    return [jax.ShapeDtypeStruct(shape, dtype)]
+
+
+def _formula(
+    x: jax.Array, w: jax.Array, *rest: jax.Array, geometry: Geometry, epilogue: Epilogue, dtype: Any
+) -> list[jax.Array]:
+    terms, _ = _split(rest)
+    w = packed.unpack(w, x.shape[-1] // geometry.groups, terms.bias.shape[-1], geometry)
+    x = centered(x, _spread(terms.x_zero_point, x.ndim, geometry))
+    (sums,) = formulas.forward(x, w.astype(jnp.int32), geometry=geometry, epilogue=Epilogue())
+    options = {"geometry": geometry, "activation": epilogue.activation, "dtype": dtype}
+    return [finish(sums.astype(jnp.float32), *rest, **options)]
+
+
+def _route(*operands: Shaped, geometry: Geometry, epilogue: Epilogue, dtype: Any) -> Route:
+    call = CustomCall(
+        "jax_mkl_quantized_conv",
+        _results(*operands, geometry=geometry, dtype=dtype),
+        geometry.window.attributes() | epilogue.activation.attributes(),
+        batch_axes=geometry.instance_axes,
+    )
+    return Route(call, call.kernel(*operands))
+
+
+def _jvp(
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    geometry: Geometry,
+    epilogue: Epilogue,
+    dtype: Any,
+    backend: Backend,
+) -> tuple[list[Any], list[Any]]:
+    """Only a float32 result has a derivative: for the bias, the scales and a float residual."""
+    bind = partial(quantized_conv, geometry=geometry, dtype=dtype, backend=backend)
+    if dtype in BYTES:
+        (y,) = bind(*primals, epilogue=epilogue)
+        return [y], [zero_tangent(y)]
+    x, w, *rest = primals
+    terms, _ = _split(jax.lax.stop_gradient(rest))
+    bare = terms._replace(bias=jnp.zeros_like(terms.bias), scale=jnp.ones_like(terms.scale))
+    (sums,) = bind(x, w, *bare, epilogue=Epilogue(bias=True))
+    last = partial(finish, sums, geometry=geometry, activation=epilogue.activation, dtype=dtype)
+    y, dy = packed.jvp_of(last, rest, tangents[2:])
+    return [y], [dy]
+
+
+quantized_conv: Op = Op(
+    name="quantized_conv",
+    results=_results,
+    formula=_formula,
+    route=_route,
+    batch_axes=packed.batch_axes,
+    jvp=_jvp,
+    batch=lambda *args, **params: batch_filtering(quantized_conv, *args, **params),
+    split=shards.split_filtering,
+)

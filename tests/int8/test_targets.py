@@ -1,0 +1,66 @@
+"""The targets that read packed weights, called by name: a wrong call is an error, never a crash."""
+
+import jax
+import numpy as np
+import pytest
+
+import jax_mkl  # noqa: F401 (it registers the targets)
+
+ATTRIBUTES = {
+    "version": 1,
+    "window": [3],
+    "strides": [1],
+    "dilation": [1],
+    "padding_low": [0],
+    "padding_high": [0],
+    "activation": 0,
+    "clamp": [-np.inf, np.inf],
+    "block": 8,
+}
+CHANNELS, SCALE, ZERO = ((20,), "f4"), ((), "f4"), ((), "i4")
+TERMS = [CHANNELS, CHANNELS, ZERO, SCALE, ZERO, SCALE, ZERO]
+BLOCKS, BYTES = ((2, 3, 4, 8), "f4"), ((2, 4, 20), "i1")
+# Each target's operands, then its result, and the first value that it makes of ones.
+VALID = {
+    "packed_conv": (
+        [((2, 1, 6, 8), "f4"), ((1, 2, 3, 5, 16, 1), "f4"), CHANNELS, BLOCKS, BLOCKS],
+        17,
+    ),
+    "quantized_conv": ([((2, 6, 5), "u1"), ((1, 2, 3, 2, 16, 4), "i1"), *TERMS, BYTES, BYTES], 2),
+}
+
+
+def call(target, arrays, **attributes):
+    named = {name: np.ravel(value) for name, value in (ATTRIBUTES | attributes).items()}
+    function = jax.ffi.ffi_call(f"jax_mkl_{target}", jax.ShapeDtypeStruct(*arrays[-1]))
+    return np.asarray(function(*(np.ones(*array) for array in arrays[:-1]), **named))
+
+
+@pytest.mark.parametrize("target", VALID)
+def test_wrong_buffers(target):
+    arrays, value = VALID[target]
+    assert call(target, arrays).flat[0] == value
+    wrong_calls = [arrays[:2] + arrays[-1:], arrays[:-1] + arrays[-2:]]
+    for index, (shape, dtype) in enumerate(arrays):
+        wrong_shapes = [(*shape[:axis], 40, *shape[axis + 1 :]) for axis in range(len(shape))]
+        changes = [(shape, "i2"), *((wrong, dtype) for wrong in wrong_shapes or [(0,)])]
+        wrong_calls += [[*arrays[:index], change, *arrays[index + 1 :]] for change in changes]
+    for wrong in wrong_calls:
+        with pytest.raises((RuntimeError, ValueError), match=f"jax_mkl_{target}: "):
+            call(target, wrong)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"block": 4}, "block must be 0, 8 or 16"),
+        ({"block": 16}, "channels of"),
+        ({"block": 0}, "leading axes"),
+        ({"window": [2]}, "not packed for this window"),
+        ({"window": [1] * 4}, "at most 3"),
+        ({"padding_low": [-1]}, "another size"),
+    ],
+)
+def test_wrong_attributes(wrong, message):
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        call("packed_conv", VALID["packed_conv"][0], **wrong)

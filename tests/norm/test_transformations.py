@@ -154,17 +154,44 @@ def test_eager(name, expected):
     assert_close(with_gradients(OPS[name][0])(DY, X, SCALE), expected[name])
 
 
-def test_a_named_vmap_axis_is_the_batch(expected):
+@pytest.mark.parametrize("staged", [lambda f: f, jax.jit], ids=["direct", "inside jit"])
+def test_a_named_vmap_axis_is_the_batch(staged, expected):
     def example(x, scale):
         y, mean, var = jax_mkl.batch_norm(
             x.T, scale, scale, residual=x.T, activation="relu", axis_name="n", data_format="NCW"
         )
         return y.T + mean * var
 
-    function = with_gradients(jax.vmap(example, (0, None), axis_name="n"))
+    function = with_gradients(staged(jax.vmap(example, (0, None), axis_name="n")))
     compiled = jax.jit(function).lower(DY, X, SCALE).compile()
     assert targets_in(compiled) == CHANNEL_CALLS
     assert_close(compiled(DY, X, SCALE), expected["batch"])
+
+
+def test_statistics_span_nested_vmaps_and_a_mesh_axis(expected):
+    inner = jax.vmap(partial(_batch, axis_name=("n", "d", "k")), (0, None), axis_name="n")
+    mapped = jax.vmap(jax.jit(inner), (0, None), axis_name="k")
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(AxisType.Auto,))
+    sharded = jax.shard_map(jax.jit(mapped), mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"))
+    assert_close(jax.jit(with_gradients(sharded))(DY, X, SCALE), expected["batch"])
+
+
+def test_a_pullback_needs_the_named_axis_too():
+    def pullback(x):
+        return jax.vjp(lambda x: jax_mkl.batch_norm(x, axis_name="n")[0], x)[1]
+
+    pullbacks = jax.jit(jax.vmap(pullback, axis_name="n"))(X)
+    with pytest.raises(ValueError, match="axis_name='n'"):
+        jax.jit(jax.vmap(lambda f, dy: f(dy))).lower(pullbacks, DY)
+
+
+def test_gradients_inside_a_named_vmap_that_a_mesh_splits(expected):
+    example = with_gradients(partial(_batch, axis_name="n"))
+    mesh = jax.make_mesh((2,), ("d",))
+    with jax.set_mesh(mesh):
+        function = jax.jit(jax.vmap(example, (0, 0, None), axis_name="n"))
+        y, (dx, dscale) = function(*jax.device_put((DY, X), P("d")), SCALE)
+    assert_close((y, (dx, np.asarray(dscale).sum(0))), expected["batch"])
 
 
 @pytest.mark.parametrize(("name", "check_vma"), [*((name, True) for name in OPS), ("batch", False)])
@@ -176,6 +203,25 @@ def test_shard_map(name, check_vma, expected):
     compiled = jax.jit(function).lower(DY, X, SCALE).compile()
     assert targets_in(compiled) == CALLS[name]
     assert_close(compiled(DY, X, SCALE), expected[name])
+
+
+@pytest.mark.parametrize("name", ["batch", "group"])
+def test_shard_map_over_the_parameters_alone(name):
+    mesh = jax.make_mesh((2,), ("n",), axis_types=(AxisType.Auto,))
+
+    def transform(op):
+        specs = {"in_specs": (P(), P("n")), "out_specs": P("n")}
+        return with_gradients(jax.shard_map(op, mesh=mesh, **specs))
+
+    _compare(name, transform, normal(2, (8, 33, 6)), X, normal(1, 12))
+
+
+def test_a_residual_may_be_split_unlike_the_input():
+    mesh = jax.make_mesh((2,), ("n",))
+    function = jax.jit(with_gradients(lambda x, r: jax_mkl.batch_norm(x, residual=r)[0]))
+    splits = [NamedSharding(mesh, spec) for spec in (P("n"), P("n"), P(None, None, "n"))]
+    stock = jax.jit(with_gradients(lambda x, r: _standardized(x, (0, 1)) + r))
+    assert_close(function(*jax.device_put([DY, X, DY], splits)), stock(DY, X, DY))
 
 
 @each_op

@@ -43,7 +43,7 @@ def spread_bias(op: str, bias: jax.Array | None, outputs: int, w_shape: Shape) -
             f"{op}: bias must have shape {(outputs,)} for a filter of shape {w_shape}, got "
             f"{bias.shape}"
         )
-    return jnp.broadcast_to(bias, (outputs,))
+    return arguments.broadcast_to(bias, (outputs,))
 
 
 def spread_residual(
@@ -59,7 +59,7 @@ def spread_residual(
             f"{op}: residual has shape {residual.shape}, which does not broadcast to the "
             f"result's {shape}"
         )
-    return to_channels_last(jnp.broadcast_to(residual, shape), layout)
+    return to_channels_last(arguments.broadcast_to(residual, shape), layout)
 
 
 def dense_geometry(op: str, x: Shape, w: Shape) -> tuple[Geometry, Layout]:

@@ -229,7 +229,7 @@ def _apply_depthwise(layer: Layer, geometry: Geometry, block: int) -> jax.Array:
 
     def for_each_block(term: jax.Array) -> jax.Array:
         term = to_blocks(term, block, term.ndim - 1)
-        return jnp.broadcast_to(term, (*instances, *term.shape[1:]))
+        return arguments.broadcast_to(term, (*instances, *term.shape[1:]))
 
     w = jnp.moveaxis(layer.w, (0, 1), (-1, -2)) if geometry.filter_first else layer.w
     return primitives.apply_filter(

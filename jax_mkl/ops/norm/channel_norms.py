@@ -12,12 +12,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_mkl.core import sharding
 from jax_mkl.core.activation import ActivationLike, parse_activation
-from jax_mkl.core.arguments import accumulator, integer, parse_data_format, real_array
+from jax_mkl.core.arguments import accumulator, broadcast_to, integer, parse_data_format, real_array
 from jax_mkl.core.backend import current_backend
 from jax_mkl.core.custom_call import nominal_shape
 from jax_mkl.ops.norm import arguments, thresholds
 from jax_mkl.ops.norm.channel_chain import ChannelNorm, normalize
 from jax_mkl.ops.norm.channel_passes import Channels
+from jax_mkl.ops.norm.named_mean import NamedAxes
 from jax_mkl.ops.norm.row_primitives import RowNorm, row_norm
 from jax_mkl.ops.norm.rows import Rows
 
@@ -82,7 +83,7 @@ def batch_norm(
         arguments.parse_epsilon(op, epsilon),
         parse_activation(op, activation, result),
         current_backend(),
-        axis_names=_parse_axis_names(op, axis_name) if mean is None else (),
+        named_axes=_parse_named_axes(op, axis_name if mean is None else None),
     )
     return _channel_norm(norm, result, x, scale, bias, residual, mean, var)
 
@@ -154,18 +155,18 @@ def _parse_channels(op: str, data_format: Any, shape: tuple[int, ...]) -> tuple[
     return len(shape) - rank - 1, Channels(rank, 0) if channels_last else Channels(0, rank)
 
 
-def _parse_axis_names(op: str, axis_name: Any) -> tuple[Hashable, ...]:
+def _parse_named_axes(op: str, axis_name: Any) -> NamedAxes:
     if axis_name is None:
-        return ()
+        return NamedAxes()
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     try:
         jax.lax.axis_size(names)
-    except (NameError, TypeError):
+    except (NameError, TypeError, ValueError):
         raise ValueError(
             f"{op}: axis_name must name axes of an enclosing vmap, shard_map or pmap, "
             f"got {axis_name!r}"
         ) from None
-    return names
+    return NamedAxes.in_scope(names)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -181,7 +182,8 @@ def _channel_norm(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     x = x.astype(arguments.working_dtype(result, x, residual))
     if residual is not None:
-        residual = jnp.broadcast_to(residual.astype(x.dtype), x.shape)
+        residual = broadcast_to(residual.astype(x.dtype), x.shape)
+        x, residual = sharding.align([x, residual], norm.channels.batch_counts(x, [x, residual]))
     fill = partial(_per_channel, norm.channels, x)
     given = None if mean is None else (fill(mean, 0), fill(var, 1))
     y, *moments = normalize(norm, x, fill(scale, 1), fill(bias, 0), residual, given)

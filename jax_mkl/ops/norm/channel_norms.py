@@ -14,8 +14,11 @@ from jax_mkl.core import sharding
 from jax_mkl.core.activation import ActivationLike, parse_activation
 from jax_mkl.core.arguments import accumulator, broadcast_to, integer, parse_data_format, real_array
 from jax_mkl.core.backend import current_backend
+from jax_mkl.core.blocked import Blocked
 from jax_mkl.core.custom_call import nominal_shape
+from jax_mkl.core.dispatch import on_blocked
 from jax_mkl.ops.norm import arguments, thresholds
+from jax_mkl.ops.norm.blocked import batch_norm_of_blocks
 from jax_mkl.ops.norm.channel_chain import ChannelNorm, normalize
 from jax_mkl.ops.norm.channel_passes import Channels
 from jax_mkl.ops.norm.named_mean import NamedAxes
@@ -23,6 +26,7 @@ from jax_mkl.ops.norm.row_primitives import RowNorm, row_norm
 from jax_mkl.ops.norm.rows import Rows
 
 
+@on_blocked(batch_norm_of_blocks)
 def batch_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -31,7 +35,7 @@ def batch_norm(
     var: ArrayLike | None = None,
     *,
     epsilon: float = 1e-5,
-    residual: ArrayLike | None = None,
+    residual: ArrayLike | Blocked | None = None,
     activation: ActivationLike = None,
     axis_name: Hashable | None = None,
     data_format: str = "channels_last",
@@ -40,7 +44,8 @@ def batch_norm(
     """``activation((x - mean) / sqrt(var + epsilon) * scale + bias + residual)``, by channel.
 
     Args:
-        x: Of any rank. Statistics are taken over every axis but the channels.
+        x: Of any rank. Statistics are taken over every axis but the channels. A ``Blocked``
+            gives a ``Blocked`` and plain statistics, and its ``residual`` may be one too.
         scale: One entry per channel, or None for 1.
         bias: One entry per channel, or None for 0.
         mean: With ``var``, the statistics to use. Without both, the batch's own are used.

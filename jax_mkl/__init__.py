@@ -30,10 +30,14 @@ from jax_mkl.ops.pool.winners import (
     max_pool_with_argmax,
     max_unpool,
 )
+from jax_mkl.rewrite.accelerate import accelerate
+from jax_mkl.rewrite.enable import disable, enable
+from jax_mkl.rewrite.explain import explain
 
 __all__ = [
     "Blocked",
     "__version__",
+    "accelerate",
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "add",
@@ -47,6 +51,9 @@ __all__ = [
     "conv_transpose",
     "dense",
     "dequantize",
+    "disable",
+    "enable",
+    "explain",
     "group_norm",
     "info",
     "l2_pool",

@@ -12,6 +12,7 @@ from jax_mkl.core import arguments
 from jax_mkl.core.activation import ActivationLike
 from jax_mkl.core.arguments import Ints
 from jax_mkl.core.blocked import Blocked
+from jax_mkl.core.dispatch import on_blocked
 from jax_mkl.core.window import Padding, Pads, Window
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.geometry import Shape, transposed_window
@@ -23,11 +24,12 @@ from jax_mkl.ops.conv.layer import (
     promote,
     to_channels_last,
 )
-from jax_mkl.ops.conv.layouts import convolve
+from jax_mkl.ops.conv.layouts import convolve, convolve_blocks
 
 
+@on_blocked(convolve_blocks)
 def conv(
-    x: ArrayLike | Blocked,
+    x: ArrayLike,
     w: ArrayLike | Blocked,
     bias: ArrayLike | None = None,
     *,
@@ -38,7 +40,7 @@ def conv(
     residual: ArrayLike | Blocked | None = None,
     activation: ActivationLike = None,
     data_format: str = "channels_last",
-) -> Any:
+) -> jax.Array:
     """``activation(conv(x, w) + bias + residual)``, over 1 to 3 spatial axes.
 
     Args:
@@ -193,7 +195,6 @@ def dense(
         >>> jax_mkl.dense(jnp.ones(2), w, activation="relu").tolist()
         [3.0, 0.0]
     """
-    x = arguments.real_array("dense", "x", x)
     return convolve("dense", x, w, bias, None, activation, dense_geometry)
 
 

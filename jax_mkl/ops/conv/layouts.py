@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 from jax_mkl.core import arguments
 from jax_mkl.core.activation import Activation, ActivationLike, parse_activation
 from jax_mkl.core.arguments import Ints, Layout
-from jax_mkl.core.blocked import Blocked, ChannelBlocks, channel_blocks, with_data
+from jax_mkl.core.blocked import Blocked, ChannelBlocks, batch_shape, channel_blocks, with_data
 from jax_mkl.core.packing import (
     AS_GIVEN,
     BLOCK_OUTPUTS,
@@ -78,7 +79,7 @@ def pack_weights(
         arguments.integer(op, "groups", groups, 1, 1)
         geometry, _ = dense_geometry(op, shape, w.shape)
     else:
-        window = {"strides": strides, "padding": padding, "dilation": dilation}
+        window: dict[str, Any] = {"strides": strides, "padding": padding, "dilation": dilation}
         geometry, _ = conv_geometry(
             op, shape, w.shape, groups=groups, data_format=data_format, **window
         )
@@ -136,10 +137,8 @@ def repack(data: jax.Array, packing: Packing, depth: int) -> jax.Array:
 
 def convolve(
     op: str, x: Any, w: Any, bias: Any, residual: Any, activation: Any, describe: Describe
-) -> Any:
-    """A forward layer, whichever of its arguments are ``Blocked``."""
-    if isinstance(x, Blocked):
-        return _convolve_blocks(op, x, w, bias, residual, activation, describe)
+) -> jax.Array:
+    """A forward layer of a plain input, with weights that may be packed."""
     x = arguments.real_array(op, "x", x)
     w, packing, geometry, layout = parse_weights(op, w, x.shape, describe)
     layer = Layer.parse(op, x, w, bias, residual, activation)
@@ -169,20 +168,22 @@ def _apply_packed(layer: Layer, packing: Packing, geometry: Geometry, block: int
     )[0]
 
 
-def _convolve_blocks(
-    op: str, x: Blocked, w: Any, bias: Any, residual: Any, activation: Any, describe: Describe
+def convolve_blocks(
+    _: Any, x: Blocked, w: Any, bias: Any, residual: Any, activation: Any, **options: Any
 ) -> Blocked:
+    """``conv`` of a ``Blocked``."""
+    op, describe = "conv", partial(conv_geometry, **options)
+    channels_last = arguments.parse_data_format(op, options["data_format"])[0]
     data, blocks = channel_blocks(op, "x", x)
-    w, packing, geometry, layout = parse_weights(op, w, x.shape, describe)
-    axes = "DHW"[3 - geometry.rank :]
-    if blocks.plain != (f"N{axes}C" if layout.channels_last else f"NC{axes}"):
-        raise ValueError(
-            f"{op}: x is {x!r}, which does not fit data_format and w of shape {packing.shape}"
-        )
-    outputs, block, rank = packing.groups * packing.outputs, blocks.block, geometry.rank
+    batch, block, rank = batch_shape(x), blocks.block, len(blocks.spatial)
+    # A Blocked knows its own axes, so data_format only says how the weights lie.
+    x_shape = in_layout((*batch, *blocks.spatial, blocks.channels), Layout(channels_last, rank))
+    w, packing, geometry, _ = parse_weights(op, w, x_shape, describe)
+    if geometry.rank != rank:
+        raise ValueError(f"{op}: w of shape {packing.shape} does not have the axes of x, {x!r}")
+    outputs = packing.groups * packing.outputs
     result = replace(blocks, channels=outputs, spatial=geometry.output_spatial)
-    shape = (*geometry.leading(x.shape), *result.spatial, outputs)
-    residual = _residual_blocks(op, residual, result, shape, layout)
+    residual = _residual_blocks(op, residual, result, batch)
     layer = Layer.parse(op, data, w, bias, residual, activation)
     layer = replace(layer, bias=spread_bias(op, layer.bias, outputs, packing.shape))
 
@@ -204,23 +205,23 @@ def _convolve_blocks(
     return Blocked(to_blocks(y, block, rank), result)
 
 
-def _residual_blocks(
-    op: str, residual: Any, result: ChannelBlocks, shape: Shape, layout: Layout
-) -> jax.Array | None:
-    """The residual as data of the result, whose channels-last shape is ``shape``."""
-    if isinstance(residual, Blocked):
-        data, blocks = channel_blocks(op, "residual", residual)
-        if blocks != result or residual.shape != in_layout(shape, layout):
-            raise ValueError(
-                f"{op}: residual is {residual!r}, but the result has shape "
-                f"{in_layout(shape, layout)} in {result.layout}: use to_plain(residual)"
-            )
-        return data
+def _residual_blocks(op: str, residual: Any, result: ChannelBlocks, batch: Shape) -> Any:
+    """The residual, if there is one, arranged as the result's data."""
     if residual is None:
         return None
-    plain = spread_residual(op, arguments.real_array(op, "residual", residual), shape, layout)
-    assert plain is not None
-    return to_blocks(plain, result.block, len(result.spatial))
+    shape, rank = result.plain_shape(batch), len(result.spatial)
+    if isinstance(residual, Blocked):
+        data, blocks = channel_blocks(op, "residual", residual)
+        if replace(blocks, plain=result.plain) != result or batch_shape(residual) != batch:
+            raise ValueError(
+                f"{op}: residual is {residual!r}, but the result has shape {shape} in "
+                f"{result.layout}: use to_plain(residual)"
+            )
+        return data
+    residual = arguments.real_array(op, "residual", residual)
+    plain: Any = spread_residual(op, residual, shape, Layout(channels_last=True, spatial_rank=rank))
+    first = plain.transpose(np.argsort(result.plain_axes(len(batch))).tolist())
+    return to_blocks(jnp.moveaxis(first, len(batch), -1), result.block, rank)
 
 
 def _apply_depthwise(layer: Layer, geometry: Geometry, block: int) -> jax.Array:

@@ -70,7 +70,7 @@ def quantized_conv(
         >>> y[0, 1, :, 0]
         Array([60, 90, 90, 60], dtype=int8)
     """
-    window = {"strides": strides, "padding": padding, "dilation": dilation}
+    window: dict[str, Any] = {"strides": strides, "padding": padding, "dilation": dilation}
     describe = partial(layer.conv_geometry, groups=groups, data_format=data_format, **window)
     return _apply(
         "quantized_conv",

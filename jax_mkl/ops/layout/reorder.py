@@ -12,9 +12,12 @@ from jax_mkl.core.blocked import (
     BLOCKED_LAYOUTS,
     Blocked,
     ChannelBlocks,
+    PackedWeights,
+    arrangement_of,
     batch_shape,
     channel_blocks,
 )
+from jax_mkl.core.packing import packed_weights
 from jax_mkl.ops.layout.move import Side, move, reorder_op
 
 # Batch, channels, depth, height, width, time, anything; outputs, inputs, groups, layers.
@@ -78,6 +81,9 @@ def to_plain(x: ArrayLike | Blocked) -> jax.Array:
     if not isinstance(x, Blocked):
         array = real_array("to_plain", "x", x)
         return x if isinstance(x, np.ndarray) else array  # type: ignore[return-value]
+    if isinstance(arrangement_of(x), PackedWeights):
+        data, packing = packed_weights("to_plain", "x", x)
+        return packing.unpack(data)
     data, blocks = channel_blocks("to_plain", "x", x)
     batch = batch_shape(x)
     source = Side.blocked(blocks, batch)

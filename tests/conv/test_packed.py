@@ -66,6 +66,11 @@ KINDS = {
     "groups in blocks": (Case(2, (5, 5), (3, 3), 8, 24, 3, padding=1), 8),
     "many blocks": (Case(2, (12, 12), (3, 3), 291, 67, padding=1), 16),
     "huge steps": (Case(2, (3, 4), (2, 2), 3, 9, 1, 2**31 - 1, 2**30, ((2**30, 2**31 - 1),)), None),
+    "Winograd": (Case(3, (15, 13), (3, 3), 48, 70, padding=1), None),
+    "Winograd, cropped and padded": (
+        Case(1, (30, 24), (3, 3), 256, 49, padding=((-1, 0), (4, 2))),
+        None,
+    ),
     "no input": (Case(2, (0,), (2,), 3, 9, padding=2), None),
 }
 
@@ -103,6 +108,17 @@ def test_values_and_nan(backend):
     y = run(partial(jax_mkl.conv, activation="relu"), x, pack_weights(W, (1, 99, 99, 17)), BIAS)
     assert_close(y, stock_conv(x, W, BIAS, activation="relu"))
     assert np.isnan(y[0, 0, 0]).all()
+
+
+@pytest.mark.kernel
+def test_winograd_keeps_infinities_and_huge_values(onednn):
+    x, w = random((1, 40, 40, 48)), np.abs(random((3, 3, 48, 48), 1)) / 4
+    packed = pack_weights(w, x.shape)
+    assert "winograd" in str(jax_mkl.explain(jax_mkl.conv, x, packed))
+    for values in ([np.inf, 1], [np.nan, -np.inf], [3e38, 3e38]):
+        x[0, 35, 7:9, 5] = values
+        y = run(jax_mkl.conv, x, packed)
+        np.testing.assert_allclose(y, stock_conv(x, w), rtol=1e-5, atol=1e-4)
 
 
 def test_dense(onednn):

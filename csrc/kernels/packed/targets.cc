@@ -1,5 +1,6 @@
 // The two targets that read packed weights: one in float32, and one in bytes.
 #include "kernels/packed/task.h"
+#include "kernels/packed/winograd.h"
 #include "runtime/memory.h"
 #include "runtime/target.h"
 
@@ -15,13 +16,14 @@ class Convolution {
   }
 
   std::string Name() const {
+    if (SuitsWinograd(plan_->problem, plan_->threads)) return "winograd_" + LoopsName();
     return "packed_" + LoopsName() +
            (plan_->arithmetic == Arithmetic::kBytesWithVnni ? "_vnni" : "");
   }
 
   void Run() const {
     const Problem& problem = plan_->problem;
-    if (problem.instances == 0) return;
+    if (problem.instances == 0 || TryWinograd()) return;
     const bool stages = kQuantized && problem.has_products &&
                         (problem.x_dtype == DType::kI8 || problem.inputs % kStepBytes != 0);
     const Scratch staged(stages ? problem.batch * problem.x.size() * kStepBytes : 0,
@@ -39,6 +41,16 @@ class Convolution {
   }
 
  private:
+  bool TryWinograd() const {
+    const Problem& problem = plan_->problem;
+    const Threads threads = call_.threads.AtMost(plan_->threads);
+    bool done = SuitsWinograd(problem, threads.count());
+    for (int64_t instance = 0; done && instance < problem.instances; ++instance) {
+      done = RunWinograd(problem, OperandsOf(call_, problem, instance), threads);
+    }
+    return done;
+  }
+
   void Stage(const Scratch& staged) const {
     const Problem& problem = plan_->problem;
     const Threads threads = call_.threads.ForBytes(call_.Operand(0).bytes());

@@ -18,7 +18,7 @@ ATTRIBUTES = {
     "block": 8,
 }
 CHANNELS, SCALE, ZERO = ((20,), "f4"), ((), "f4"), ((), "i4")
-TERMS = [CHANNELS, CHANNELS, ZERO, SCALE, ZERO, SCALE, ZERO]
+TERMS = [CHANNELS, CHANNELS, SCALE, ZERO, SCALE, ZERO, SCALE, ZERO]
 BLOCKS, BYTES = ((2, 3, 4, 8), "f4"), ((2, 4, 20), "i1")
 # Each target's operands, then its result, and the first value that it makes of ones.
 VALID = {

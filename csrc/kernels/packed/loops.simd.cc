@@ -180,26 +180,43 @@ void MultiplyChunk(const ChunkProduct& product) {
   }
 }
 
+// Keeps NaN, like Clamp, for which the compiler takes twice the instructions.
+JAX_MKL_INLINE F32 Limit(F32 v, F32 low, F32 high) {
+#if JAX_MKL_ISA == 2
+  return _mm512_min_ps(high, _mm512_max_ps(low, v));
+#elif JAX_MKL_ISA == 1
+  return _mm256_min_ps(high, _mm256_max_ps(low, v));
+#else
+  return Clamp(v, low, high);
+#endif
+}
+
 // Finishes one vector of channels for each pixel. Of its `count` lanes, those from `real` on only
 // fill a block.
 template <bool kQuantized, class Residual, class Result>
 void FinishChannels(const Problem& problem, const Operands& operands, const PanelSums& panel,
                     int64_t channel, int count, int real) {
+  constexpr bool kRounds = !std::is_same_v<Result, float>;
   constexpr float kRounder = 0x1.8p23f;  // Floats of this size are spaced 1 apart.
   const int64_t column = (channel - panel.channels.begin) * kStepBytes;
   const int64_t start = problem.y.Offset(channel);
   const F32 bias = Load(operands.bias + channel, real);
-  const F32 scale = kQuantized ? Load(operands.scale + channel, real) : F32{};
+  const F32 scale = kQuantized ? Load(operands.w_scale + channel, real) * operands.x_scale : F32{};
   const U32 excess = panel.excess ? Read<U32>(panel.excess + column) : U32{};
   const auto* residual = reinterpret_cast<const Residual*>(operands.residual);
   const F32 residual_scale = Splat(operands.residual_scale), per_unit = Splat(1 / operands.y_scale);
   const I32 residual_zero = Splat(operands.residual_zero), y_zero = Splat(operands.y_zero);
-  const F32 least = ToFloat((problem.y_dtype == DType::kI8 ? -128 : 0) - y_zero);
   const Activation::Kind kind = problem.activation.kind;
-  const ClampFunction clamp(problem.activation);
+  F32 low = Splat(problem.activation.low), high = Splat(problem.activation.high);
+  if constexpr (kRounds) {
+    // One clamp serves both the activation and the range of a byte.
+    const F32 least = ToFloat((problem.y_dtype == DType::kI8 ? -128 : 0) - y_zero);
+    low = Limit(low * per_unit, least, least + 255.0f);
+    high = Limit(high * per_unit, least, least + 255.0f);
+  }
   auto* result = reinterpret_cast<Result*>(operands.y);
 
-  const auto finish = [&](int lanes, const auto& activation) JAX_MKL_INLINE_LAMBDA {
+  const auto finish = [&](int lanes, auto ordinary) JAX_MKL_INLINE_LAMBDA {
     const std::byte* sums = panel.sums + column;
     for (const int64_t pixel : panel.pixel_offsets) {
       const int64_t at = start + pixel;
@@ -211,22 +228,18 @@ void FinishChannels(const Problem& problem, const Operands& operands, const Pane
       } else {
         y += ToFloat(Load(residual + at, lanes) - residual_zero) * residual_scale;
       }
-      y = activation(y);
-      if constexpr (std::is_same_v<Result, float>) {
-        Store(result + at, y, lanes);
+      if (!ordinary && kind != Activation::Kind::kClamp) y = NamedValue(kind, y);
+      y = Limit(kRounds ? y * per_unit : y, low, high);
+      if constexpr (kRounds) {
+        // The low byte of the sum with kRounder is the rounded value.
+        Store(result + at, y == y ? (I32)(y + kRounder) + y_zero : y_zero, lanes);
       } else {
-        y *= per_unit;
-        y = Clamp(y == y ? y : F32{}, least, least + 255.0f);
-        // The low byte of the sum is the rounded value.
-        Store(result + at, (I32)(y + kRounder) + y_zero, lanes);
+        Store(result + at, ordinary ? y : (Iota() < real ? y : F32{}), lanes);
       }
     }
   };
-  if (real == kLanes && kind == Activation::Kind::kClamp) return finish(kLanes, clamp);
-  finish(count, [&](F32 y) JAX_MKL_INLINE_LAMBDA {
-    y = kind == Activation::Kind::kClamp ? clamp(y) : NamedValue(kind, y);
-    return Iota() < real ? y : F32{};
-  });
+  if (real == kLanes && kind == Activation::Kind::kClamp) return finish(kLanes, std::true_type());
+  finish(count, std::false_type());
 }
 
 template <class Result>

@@ -8,7 +8,18 @@ namespace jax_mkl::packed {
 namespace {
 
 // A float32 call has the first three. Either kind may end with a residual.
-enum Operand { kX, kW, kBias, kScale, kXZero, kYScale, kYZero, kResidualScale, kResidualZero };
+enum Operand {
+  kX,
+  kW,
+  kBias,
+  kWScale,
+  kXScale,
+  kXZero,
+  kYScale,
+  kYZero,
+  kResidualScale,
+  kResidualZero
+};
 
 int64_t RequiredOperands(bool quantized) { return 1 + (quantized ? kResidualZero : kBias); }
 
@@ -36,7 +47,7 @@ void CheckTerms(const Call& call, const Problem& problem, Dims instances) {
     const Array& term = call.Operand(index);
     const bool zero_point = index == kXZero || index == kYZero || index == kResidualZero;
     Require(term.dtype == (zero_point ? DType::kI32 : DType::kF32) &&
-                Equal(term.dims, index <= kScale ? bias.dims : instances),
+                Equal(term.dims, index <= kWScale ? bias.dims : instances),
             "operand ", index, " cannot be ", term, " with a bias ", bias);
   }
 }
@@ -134,7 +145,8 @@ Operands OperandsOf(const Call& call, const Problem& problem, int64_t instance) 
   const auto zero_point = [&](Operand index, DType dtype) {
     return ClampTo(dtype, call.operands[index].as<int32_t>()[instance]);
   };
-  operands.scale = floats(kScale);
+  operands.w_scale = floats(kWScale);
+  operands.x_scale = call.operands[kXScale].as<float>()[instance];
   operands.x_zero = zero_point(kXZero, problem.x_dtype) + 128 * (problem.x_dtype == DType::kI8);
   operands.y_scale = call.operands[kYScale].as<float>()[instance];
   operands.y_zero = zero_point(kYZero, problem.y_dtype);

@@ -56,9 +56,9 @@ struct Operands {
   std::byte* y;
 
   // The rest is for bytes. The loops multiply unsigned inputs, in which `x_zero` stands for zero.
-  const float* scale = nullptr;
+  const float* w_scale = nullptr;
   uint8_t x_zero = 0;
-  float residual_scale = 1, y_scale = 1;
+  float x_scale = 1, residual_scale = 1, y_scale = 1;
   int32_t residual_zero = 0, y_zero = 0;
 };
 

@@ -131,7 +131,10 @@ class Task {
       for (; first < end && w + (end - 1) * width.stride + run.taps > width.input; --end) {
         to[end - 1] = Patch(row, w + (end - 1) * width.stride, run.taps);
       }
-      for (; first < end; ++first) to[first] = row + (w + first * width.stride) * pixel_bytes;
+      if (first == end) continue;
+      const int64_t step = width.stride * pixel_bytes;
+      int64_t offset = (w + first * width.stride) * pixel_bytes;
+      for (int64_t index = first; index < end; ++index, offset += step) to[index] = row + offset;
     }
     *sources = space_.zeros;
   }
@@ -174,11 +177,17 @@ class Task {
 
     Upcoming upcoming[kPanelBlocks];
     size_t count = 0;
-    if (&chunk != &plan_.chunks.back()) {
-      for (int64_t block = 0; block < blocks; ++block) {
-        upcoming[count++] = {weights + block * block_bytes + chunk.steps.size() * kLineBytes,
-                             (&chunk + 1)->steps.size() * kLineBytes};
+    const auto fetch_weights = [&](int64_t first_block, const Chunk& next) {
+      const int64_t end = std::min(first_block + kPanelBlocks, problem_.groups * problem_.blocks());
+      for (int64_t block = first_block; block < end; ++block) {
+        upcoming[count++] = {operands_.w + block * block_bytes + next.steps.begin * kLineBytes,
+                             next.steps.size() * kLineBytes};
       }
+    };
+    if (&chunk != &plan_.chunks.back()) {
+      fetch_weights(first_block_, *(&chunk + 1));
+    } else if (plan_.keeps_weights) {
+      fetch_weights(first_block_ + blocks, plan_.chunks.front());
     } else if (plan_.panels == 1 && !problem_.blocked) {
       const auto fetch = [&](const std::byte* array, DType dtype) {
         const int64_t size = SizeOf(dtype);

@@ -172,7 +172,8 @@ def _apply(
     x_scale, x_zero_point = _coding(op, "x", x.dtype, *source[1:])
     terms = primitive.Terms(
         layer.spread_bias(op, bias, outputs, packing.shape),
-        jnp.broadcast_to(x_scale * parse_scale(op, "w_scale", weights[1], outputs), (outputs,)),
+        jnp.broadcast_to(parse_scale(op, "w_scale", weights[1], outputs), (outputs,)),
+        x_scale,
         x_zero_point,
         *_coding(op, "out", dtype, *out[1:]),
         *_coding(op, "residual", np.float32 if residual is None else residual.dtype, *shortcut[1:]),

@@ -28,7 +28,8 @@ class Terms(NamedTuple):
     """Scales are float32 and zero points int32. Those of a float32 array are not read."""
 
     bias: Any  # One for each output channel, like the next.
-    scale: Any  # Of a sum of products.
+    w_scale: Any
+    x_scale: Any
     x_zero_point: Any
     out_scale: Any
     out_zero_point: Any
@@ -52,7 +53,7 @@ def finish(
     """From the sums of products, in float32, to the result."""
     terms, residual = _split(rest)
     terms = Terms(*(_spread(term, sums.ndim, geometry) for term in terms))
-    y = sums * terms.scale + terms.bias
+    y = sums * (terms.w_scale * terms.x_scale) + terms.bias
     if residual is not None and residual.dtype in BYTES:
         units = centered(residual, terms.residual_zero_point).astype(jnp.float32)
         residual = units * terms.residual_scale
@@ -104,7 +105,8 @@ def _jvp(
         return [y], [zero_tangent(y)]
     x, w, *rest = primals
     terms, _ = _split(jax.lax.stop_gradient(rest))
-    bare = terms._replace(bias=jnp.zeros_like(terms.bias), scale=jnp.ones_like(terms.scale))
+    ones = jnp.ones_like(terms.w_scale), jnp.ones_like(terms.x_scale)
+    bare = jnp.zeros_like(terms.bias), *ones, *terms[3:]
     (sums,) = bind(x, w, *bare, epilogue=Epilogue(bias=True))
     last = partial(finish, sums, geometry=geometry, activation=epilogue.activation, dtype=dtype)
     y, dy = packed.jvp_of(last, rest, tangents[2:])

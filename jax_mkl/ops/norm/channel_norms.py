@@ -83,12 +83,13 @@ def batch_norm(
     )
     residual = arguments.optional_array(op, "residual", residual, x.shape, x)
     result = arguments.result_dtype(op, dtype, x, scale, bias, residual)
+    names = arguments.parse_axis_names(op, axis_name if mean is None else None)
     norm = ChannelNorm(
         channels,
         arguments.parse_epsilon(op, epsilon),
         parse_activation(op, activation, result),
         current_backend(),
-        named_axes=_parse_named_axes(op, axis_name if mean is None else None),
+        named_axes=NamedAxes.in_scope(names) if names else NamedAxes(),
     )
     return _channel_norm(norm, result, x, scale, bias, residual, mean, var)
 
@@ -158,20 +159,6 @@ def _parse_channels(op: str, data_format: Any, shape: tuple[int, ...]) -> tuple[
             f"channel axis, got shape {shape}"
         )
     return len(shape) - rank - 1, Channels(rank, 0) if channels_last else Channels(0, rank)
-
-
-def _parse_named_axes(op: str, axis_name: Any) -> NamedAxes:
-    if axis_name is None:
-        return NamedAxes()
-    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    try:
-        jax.lax.axis_size(names)
-    except (NameError, TypeError, ValueError):
-        raise ValueError(
-            f"{op}: axis_name must name axes of an enclosing vmap, shard_map or pmap, "
-            f"got {axis_name!r}"
-        ) from None
-    return NamedAxes.in_scope(names)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -13,8 +13,11 @@ from jax_mkl.ops.conv import (
     conv_input_grad,
     conv_transpose,
     dense,
+    pack_weights,
 )
 from jax_mkl.ops.extrema.reduce import reduce_max, reduce_min
+from jax_mkl.ops.int8.layers import quantized_conv, quantized_dense
+from jax_mkl.ops.int8.scales import dequantize, quantize
 from jax_mkl.ops.layout.reorder import reorder, to_plain
 from jax_mkl.ops.layout.slice import slice
 from jax_mkl.ops.norm.channel_norms import batch_norm, group_norm
@@ -48,6 +51,7 @@ __all__ = [
     "conv_input_grad",
     "conv_transpose",
     "dense",
+    "dequantize",
     "disable",
     "enable",
     "explain",
@@ -62,6 +66,10 @@ __all__ = [
     "max_pool_with_argmax",
     "max_unpool",
     "min_pool",
+    "pack_weights",
+    "quantize",
+    "quantized_conv",
+    "quantized_dense",
     "reduce_max",
     "reduce_min",
     "reorder",

@@ -18,7 +18,7 @@ build_flags := --config-settings=build-dir=$(BUILD)
 native_inputs := CMakeLists.txt pyproject.toml jax_mkl/_version.py $(shell find csrc) \
 	$(shell find build_support -type f -not -name '*.pyc')
 
-.PHONY: test demo bench bench-peers notebooks stress lint install wheel clean
+.PHONY: test demo bench bench-peers notebooks stress sanitize lint install wheel clean
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -39,15 +39,17 @@ bench-peers: $(VENV)/.extra-bench install
 notebooks: $(VENV)/.extra-notebooks install
 	$(with_venv) jupyter-execute --inplace notebooks/*.ipynb
 
+stress: $(VENV)/.extra-test install sanitize
+	JAX_MKL_STRESS=1 $(python) -m pytest -s tests/scale/test_stress.py
+
 # Python is not built with the sanitizers, so their runtime has to be loaded first.
 sanitizers := -fsanitize=address,undefined -fno-sanitize-recover=all
-stress: $(VENV)/.extra-test install
-	JAX_MKL_STRESS=1 $(python) -m pytest -s tests/scale/test_stress.py
-	CXXFLAGS="$(sanitizers)" $(MAKE) --no-print-directory VENV=$(VENV)-sanitized \
-		BUILD=build/sanitized $(VENV)-sanitized/.extra-test install
+sanitize:
+	CXXFLAGS="$(sanitizers)" CMAKE_ARGS=-DCMAKE_CXX_FLAGS_RELEASE=-O1 $(MAKE) --no-print-directory \
+		VENV=$(VENV)-sanitized BUILD=build/sanitized $(VENV)-sanitized/.extra-test install
 	JAX_MKL_STRESS=1 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(VENV)-sanitized/bin/python -m pytest --capture=sys -m "kernel or wrong_calls" tests
+		$(VENV)-sanitized/bin/python -m pytest --capture=sys -m "kernel or wrong_calls" tests $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(VENV)/bin/ruff check .

@@ -71,7 +71,32 @@ def normalisation(x):
     ]
 
 
-FUNCTIONS = {function.__name__: function for function in (pooling, convolution, normalisation)}
+def arrays(x):
+    def through_blocks(x):
+        blocked = jax_mkl.reorder(x, "NHWC", "nChw8c")
+        return jax_mkl.to_plain(jax_mkl.conv(blocked, fixed(3, 3, 16, 8) / 8))
+
+    return [
+        *with_gradients(through_blocks, x),
+        *with_gradients(lambda x: jax_mkl.slice(x, (0, 1, 0, 3), (-1, 4, -1, 9)), x),
+        *with_gradients(lambda x: jax_mkl.add(x, fixed(16), activation="relu"), x),
+        *with_gradients(lambda x: jax_mkl.reduce_min(x, (1, 2)), x),
+        jax_mkl.reduce_max(x, -1),
+    ]
+
+
+def inference(x):
+    w, shape = fixed(3, 3, 16, 32) / 8, (1, *IMAGE)
+    q, qw = jax_mkl.quantize(x, 1 / 64, 128, np.uint8), jax_mkl.quantize(w, 1 / 1000)
+    scales = {"x_scale": 1 / 64, "w_scale": 1 / 1000, "x_zero_point": 128}
+    return [
+        jax_mkl.conv(x, jax_mkl.pack_weights(w, shape), fixed(32), activation="relu"),
+        jax_mkl.quantized_conv(q, jax_mkl.pack_weights(qw, shape), fixed(32), **scales),
+        jax_mkl.quantized_conv(q, qw, strides=2, out_scale=1 / 8, **scales),
+    ]
+
+
+FUNCTIONS = {f.__name__: f for f in (pooling, convolution, normalisation, arrays, inference)}
 
 
 def exported(function, **options):

@@ -88,11 +88,11 @@ def write(place: Place, value: Any) -> None:
 
 
 @functools.lru_cache(maxsize=4096)
-def is_sealed(kind: type) -> bool:
+def is_sealed(kind: Any) -> bool:
     """Whether what its instances hold, if anything, is in no place that is looked into."""
-    if issubclass(kind, (dict, *_SEQUENCES, *_NAMESPACES)):
-        return False
-    return _package(kind.__module__) in _FOREIGN or not (kind.__dictoffset__ or _slots(kind))
+    is_foreign = _package(kind.__module__) in _FOREIGN
+    has_fields = not is_foreign and bool(kind.__dictoffset__ or _slots(kind))
+    return not (has_fields or issubclass(kind, (dict, *_SEQUENCES, *_NAMESPACES)))
 
 
 def _package(module: Any) -> str:

@@ -30,12 +30,13 @@ _ADVICE = (
 
 def _substitute(value: Any, change: Callable[[Any], Any]) -> Any:
     """Tuples and JAX's own pytrees are not written to, but rebuilt in the place that holds them."""
+    kind: Any = type(value)
     rebuild: Callable[[list[Any]], Any]
     if isinstance(value, tuple):
-        parts, rebuild = list(value), partial(tuple.__new__, type(value))
-    elif is_sealed(type(value)) and not jax.tree_util.all_leaves([value]):
+        parts, rebuild = list(value), partial(tuple.__new__, kind)
+    elif is_sealed(kind) and not jax.tree_util.all_leaves([value]):
         parts, structure = jax.tree.flatten(value)
-        rebuild = structure.unflatten
+        rebuild = partial(jax.tree.unflatten, structure)
     else:
         return change(value)
     items = [_substitute(part, change) for part in parts]

@@ -105,7 +105,9 @@ def _route(x: Shaped, y: Shaped, *, clamp: Activation) -> Route | Declined:
     if x.dtype not in KERNEL_DTYPES:
         return Declined(f"there is no kernel for {x.dtype}")
     attributes = {"clamp": clamp.attributes()["clamp"]}
-    call = CustomCall("jax_mkl_add", _results(x, y), attributes, min(_batch_axes(x, y)))
+    # XLA 0.10.2 does not split a call that has nothing but batch axes.
+    shared = min(*_batch_axes(x, y), max(len(x.shape) - 1, 0))
+    call = CustomCall("jax_mkl_add", _results(x, y), attributes, shared)
     return Route(call, call.kernel(x, y), "XLA fuses a sum with its neighbours")
 
 

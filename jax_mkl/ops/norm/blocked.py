@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mkl.core import compat, sharding
+from jax_mkl.core.arguments import broadcast_to, repeated
 from jax_mkl.core.blocked import Blocked, batch_shape, channel_blocks, with_data
 from jax_mkl.core.dispatch import data_format_of
 from jax_mkl.ops.layout.reorder import block_like
@@ -37,7 +38,7 @@ def batch_norm_of_blocks(
         values = arguments.optional_array(_OP, name, options.pop(name), [count], x)
         if values is None:
             return None
-        values = jnp.broadcast_to(values, [count])
+        values = broadcast_to(values, (count,))
         filler = jnp.full_like(values, name == "var", shape=[padded - count])
         return jnp.concatenate([values, filler]).reshape(-1, blocks.block)
 
@@ -76,4 +77,4 @@ def _residual_data(residual: Any, x: Blocked) -> jax.Array | None:
     ):
         raise ValueError(f"{_OP}: residual must broadcast to {x!r}, got {residual!r}")
     # Unlike `broadcast_to`, this takes the sharding of x too.
-    return jnp.where(jnp.ones_like(x.data, bool), data, data)
+    return repeated(lambda wide: jnp.where(jnp.ones_like(x.data, bool), wide, wide), data)

@@ -22,10 +22,22 @@ Arithmetic ArithmeticOf(const Problem& problem) {
   return has_vnni ? Arithmetic::kBytesWithVnni : Arithmetic::kBytes;
 }
 
+// Worth it for long runs in small images, where some twentieth of all taps are padding.
+bool SkipsPadding(const Problem& problem) {
+  double share = 0;
+  for (const Axis& axis : problem.axes) {
+    const double padding =
+        std::max<int64_t>(axis.padding, 0) + std::max<int64_t>(axis.high_padding(), 0);
+    share += padding / axis.output / axis.taps;
+  }
+  return !problem.blocked && problem.steps >= 64 && share >= 0.04;
+}
+
 void AddRun(Plan& plan, const Run& run, int64_t steps) {
   if (plan.chunks.empty()) plan.chunks.push_back({});
   const Chunk last = plan.chunks.back();
-  if (last.runs.size() == kChunkRuns || last.steps.size() + steps > kChunkSteps) {
+  if (last.runs.size() == (plan.skips_padding ? 1 : kChunkRuns) ||
+      last.steps.size() + steps > kChunkSteps) {
     plan.chunks.push_back({{last.runs.end, last.runs.end}, {last.steps.end, last.steps.end}});
   }
   plan.runs.push_back(run);
@@ -74,7 +86,7 @@ class Task {
     std::memset(space_.zeros, operands_.x_zero, sizeof(space_.zeros));
     const int64_t rows = pixels_ + (operands_.x_zero != 0), row_bytes = kPanelBlocks * kLineBytes;
     std::iota(space_.all_slots, space_.all_slots + rows, 0);
-    if (plan_.chunks.empty()) std::memset(space_.sums, 0, rows * row_bytes);
+    if (plan_.chunks.empty() || drops()) std::memset(space_.sums, 0, rows * row_bytes);
     for (const Chunk& chunk : plan_.chunks) Multiply(chunk, rows);
     const PanelSums panel{space_.sums, rows > pixels_ ? space_.sums + pixels_ * row_bytes : nullptr,
                           std::span(space_.pixel_offsets, pixels_), channels_};
@@ -87,6 +99,8 @@ class Task {
     int64_t image, count;
     std::array<int64_t, 3> corner;  // Of the first window, in the input.
   };
+
+  bool drops() const { return plan_.skips_padding && operands_.x_zero == 0; }
 
   void FindStretches(Range pixels) {
     const auto [depth, height, width] = problem_.axes;
@@ -168,8 +182,7 @@ class Task {
     for (int64_t index = 0; index < chunk.runs.size(); ++index) {
       Point(plan_.runs[chunk.runs.begin + index], space_.sources + index * kMostRows);
     }
-    const bool accumulate = chunk.steps.begin > 0;
-    const bool drops = accumulate && chunk.runs.size() == 1 && operands_.x_zero == 0;
+    const bool accumulate = chunk.steps.begin > 0 || drops();
     const int64_t blocks = CeilDiv(channels_.size(), kBlockOutputs);
     const int64_t block_bytes = problem_.block_bytes();
     const std::byte* weights =
@@ -200,8 +213,8 @@ class Task {
 
     const ChunkProduct product{
         space_.sources,
-        drops ? space_.kept_slots : space_.all_slots,
-        drops ? DropPadding() : rows,
+        drops() ? space_.kept_slots : space_.all_slots,
+        drops() ? DropPadding() : rows,
         std::span(plan_.run_steps).subspan(chunk.runs.begin, chunk.runs.size()),
         chunk.steps.size(),
         weights,
@@ -229,6 +242,7 @@ class Task {
 Plan::Plan(const Problem& parsed, const Threads& available)
     : problem(parsed), arithmetic(ArithmeticOf(parsed)) {
   if (problem.instances == 0) return;
+  skips_padding = SkipsPadding(problem);
   if (problem.has_products) AddRuns(*this);
   const int64_t pixels = problem.batch * problem.y.pixels;
   const int64_t lines =

@@ -34,6 +34,8 @@ struct Plan {
   int64_t pixel_parts = 0, panels = 0;
   // Whether neighbouring tasks share their weights, or else their pixels.
   bool keeps_weights = false;
+  // Whether each run is a chunk of its own, so that pixels for which it is padding can skip it.
+  bool skips_padding = false;
   std::vector<Run> runs;
   std::vector<int64_t> run_steps;
   std::vector<Chunk> chunks;

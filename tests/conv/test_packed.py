@@ -102,6 +102,22 @@ def test_blocks_need_no_reorder(onednn, groups):
     assert calls == ["packed_conv" if groups == 1 else "conv"] * 2
 
 
+def test_a_portable_export_of_depthwise_blocks_with_a_symbolic_batch():
+    w = random((3, 3, 1, 17))
+
+    def layer(x):
+        return to_plain(jax_mkl.conv(reorder(x, "NHWC", "nChw8c"), w, groups=17))
+
+    def stock(x):
+        numbers = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, numbers, 17)
+
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 6, 5, 17"), np.float32)
+    with jax_mkl.backend("xla"):
+        program = jax_mkl.export(jax.grad(lambda x: (layer(x) ** 2).sum()))(shape)
+    assert_close(program.call(X), jax.jit(jax.grad(lambda x: (stock(x) ** 2).sum()))(X))
+
+
 def test_values_and_nan(backend):
     x = X.copy()
     x[0, 0, 0, 0] = np.nan

@@ -95,9 +95,14 @@ def _for_each_instance(
         return jnp.zeros(result.shape, sum_type(result.dtype))
     single = replace(geometry, instance_axes=0)
     mapped: Callable[..., jax.Array] = partial(product, geometry=single)
-    for _ in range(geometry.instance_axes):
-        mapped = jax.vmap(mapped)
+    for size in reversed(result.shape[: geometry.instance_axes]):
+        # vmap makes groups of the instances, and lax needs to know how many groups there are.
+        mapped = partial(_in_turn, mapped) if jax.export.is_symbolic_dim(size) else jax.vmap(mapped)
     return mapped(*operands[:2]).reshape(result.shape)
+
+
+def _in_turn(function: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
+    return lax.map(lambda each: function(*each), operands)
 
 
 def _stock_layout(x: jax.Array, geometry: Geometry) -> jax.Array:

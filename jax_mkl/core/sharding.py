@@ -65,3 +65,19 @@ def left_to_compiler(
         return outputs
 
     return run
+
+
+def without_gathering(
+    function: Callable[[jax.Array], jax.Array], x: jax.Array, batch_axes: int, spec: Sequence[Any]
+) -> jax.Array:
+    """``function(x)``, split as ``spec``, for an op that XLA can do shard by shard on any axis."""
+    aval = jax.typeof(x)
+    if not any(spec_of(aval)[batch_axes:]):
+        return function(x)
+    mesh = aval.sharding.mesh
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(
+            function, axes=mesh.explicit_axes, out_sharding=PartitionSpec(*spec)
+        )
+        result: jax.Array = jax.jit(automatic)(x)
+    return result

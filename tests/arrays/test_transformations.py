@@ -99,6 +99,28 @@ def test_a_sharded_batch_is_not_gathered(kind, onednn):
     assert_close(y, 2 * (normal * BIAS + X).min(1))
 
 
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_batch_that_is_moved_or_reduced_is_not_gathered(eager):
+    def function(x):
+        steps = jax_mkl.slice(jax_mkl.reorder(x, "NTC", "TNC"), (1, 0, 0), (2, -1, -1))
+        assert jax.typeof(steps).sharding.spec == P(None, "a", None)
+        return jax_mkl.reduce_min(steps, (0, 1)).sum()
+
+    values = np.round(X)  # Ties, within and between the shards.
+    mesh = jax.make_mesh((2,), ("a",), (AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(values, NamedSharding(mesh, P("a")))
+        both = jax.value_and_grad(function)
+        if not eager:
+            both = jax.jit(both).lower(x).compile()
+            assert "all-gather" not in both.as_text()
+        y, dx = both(x)
+    least = values[:, 1:].min((0, 1))
+    ties = (values == least) & (np.arange(3) > 0)[:, None]
+    assert_close(y, least.sum())
+    assert_close(dx, np.float32(ties / ties.sum((0, 1))))
+
+
 def test_vmap_and_scan_change_a_blocked_arrays_batch_axes():
     x = blocked(X, "NWC", 8)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_mkl.core import sharding
 from jax_mkl.core.arguments import LARGEST, Ints, flag, integer, is_sequence, real_array
 from jax_mkl.ops.extrema.primitives import Axes, extreme_op
 
@@ -79,6 +80,16 @@ def _parse_initial(op: str, initial: Any, dtype: np.dtype) -> jax.Array:
     return value.astype(dtype)
 
 
+def _extreme(x: jax.Array, axes: Axes, largest: bool) -> jax.Array:
+    splits = enumerate(sharding.spec_of(jax.typeof(x)), -x.ndim)
+    return sharding.without_gathering(
+        lambda array: extreme_op(array, over=axes, largest=largest, counts=False)[0],
+        x,
+        x.ndim + axes[0],
+        [None if axis in axes else split for axis, split in splits],
+    )
+
+
 def _reduce(op: str, x: Any, axis: Any, keepdims: Any, initial: Any, *, largest: bool) -> jax.Array:
     x = real_array(op, "x", x)
     axes = _parse_axes(op, axis, x.shape)
@@ -90,6 +101,6 @@ def _reduce(op: str, x: Any, axis: Any, keepdims: Any, initial: Any, *, largest:
                 f"{op}: axis={axis!r} of an input of shape {x.shape} is empty, which needs initial"
             )
         return jnp.full_like(x.sum(axes, keepdims=keepdims), start, x.dtype)
-    y = extreme_op(x, over=axes, largest=largest, counts=False)[0] if axes else x
+    y = _extreme(x, axes, largest) if axes else x
     y = y if keepdims else y.squeeze(axes)
     return y if start is None else (jnp.maximum if largest else jnp.minimum)(y, start)

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jax_mkl.core import sharding
 from jax_mkl.core.blocked import ChannelBlocks
 from jax_mkl.core.custom_call import CustomCall, Shaped
 from jax_mkl.core.exact import carrier
@@ -74,7 +75,20 @@ def move(op: Op, data: jax.Array, source: Side, target: Side) -> jax.Array:
         and 0 not in (source.blocked_axis, target.blocked_axis)
     ):
         source, target = source.without_first_axis(), target.without_first_axis()
-    return op(data, source=source, target=target, size=target.shape)[0]
+    first, splits = _batch_rank(data, source=source), sharding.spec_of(jax.typeof(data))
+    # An axis that only changes places stays split, such as the batch of TNC.
+    kept = {
+        axis: split
+        for axis, split in zip(source.axes, splits[first:], strict=False)
+        if source.shape[axis] == target.shape[axis]
+        and axis not in (source.blocked_axis, target.blocked_axis)
+    }
+    return sharding.without_gathering(
+        lambda array: op(array, source=source, target=target, size=target.shape)[0],
+        data,
+        first,
+        [*splits[:first], *map(kept.get, target.data_axes)],
+    )
 
 
 def _batch_rank(x: Shaped, *, source: Side, **_: Any) -> int:

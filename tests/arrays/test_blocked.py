@@ -85,6 +85,18 @@ def test_batch_norm(backend, channels, statistics, epsilon):
         (partial(assert_blocked, compare=close) if wanted.ndim == 4 else close)(actual, wanted)
 
 
+def test_batch_norm_is_exported_with_a_symbolic_batch(onednn):
+    def norm(x):
+        y = jax_mkl.batch_norm(jax_mkl.reorder(x, "NHWC", "nChw8c"), activation="sigmoid")[0]
+        return jax_mkl.to_plain(y)
+
+    x, dy = sample((3, 2, 4, 5)), sample((3, 2, 4, 5), seed=1)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 2, 4, 5"), x.dtype)
+    formula = with_vjp(lambda x: batch_norm_by_formula(x, 1, 0, 0, epsilon=1e-5)[0])
+    actual = jax_mkl.export(with_vjp(norm))(shape, shape).call(dy, x)
+    jax.tree.map(close, actual, jax.jit(formula)(dy, x))
+
+
 def test_batch_norm_of_mapped_examples_with_a_plain_residual():
     x, residual = sample((3, 2, 4, 5)), sample((4, 1), seed=1)
     norm = partial(jax_mkl.batch_norm, residual=residual, activation="sigmoid", axis_name="b")

@@ -1,5 +1,6 @@
 """The arguments that the norms share, checked and put in one form."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Hashable, Sequence
@@ -44,7 +45,10 @@ def parse_axis_names(op: str, axis_name: Any) -> tuple[Hashable, ...]:
         return ()
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     try:
-        jax.lax.axis_size(names)
+        for name in names:
+            # An axis of symbolic size exists, but JAX cannot give that size.
+            with contextlib.suppress(jax.errors.InconclusiveDimensionOperation):
+                jax.lax.axis_size(name)
     except (NameError, TypeError, ValueError):
         raise ValueError(
             f"{op}: axis_name must name axes of an enclosing vmap, shard_map or pmap, "

@@ -185,6 +185,9 @@ class Blocked:
         raise TypeError(f"{self!r} is not a plain array: call jax_mkl.to_plain on it first")
 
     __jax_array__ = __array__
+    # Python's own error for an operator would not say what to do.
+    __add__ = __radd__ = __sub__ = __rsub__ = __neg__ = __pow__ = __array__
+    __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __array__
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickled jax.Array names functions that are private to one version of JAX.

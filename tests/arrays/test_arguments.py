@@ -75,6 +75,8 @@ def test_refused(call, message):
         lambda x: jax_mkl.conv_filter_grad(x, X, (1, 1, 5, 5)),
         lambda x: jax_mkl.conv_general_dilated(x, np.ones((2, 3, 1, 1)), (1, 1), "SAME"),
         lambda x: jax_mkl.batch_norm(X, residual=x),
+        lambda x: x + x,
+        lambda x: 2 * x,
         jnp.sum,
         np.asarray,
     ],

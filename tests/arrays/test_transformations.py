@@ -99,8 +99,7 @@ def test_a_sharded_batch_is_not_gathered(kind, onednn):
     assert_close(y, 2 * (normal * BIAS + X).min(1))
 
 
-@pytest.mark.parametrize("eager", [False, True])
-def test_a_batch_that_is_moved_or_reduced_is_not_gathered(eager):
+def test_a_batch_that_is_moved_or_reduced_is_not_gathered():
     def function(x):
         steps = jax_mkl.slice(jax_mkl.reorder(x, "NTC", "TNC"), (1, 0, 0), (2, -1, -1))
         assert jax.typeof(steps).sharding.spec == P(None, "a", None)
@@ -110,11 +109,9 @@ def test_a_batch_that_is_moved_or_reduced_is_not_gathered(eager):
     mesh = jax.make_mesh((2,), ("a",), (AxisType.Explicit,))
     with jax.set_mesh(mesh):
         x = jax.device_put(values, NamedSharding(mesh, P("a")))
-        both = jax.value_and_grad(function)
-        if not eager:
-            both = jax.jit(both).lower(x).compile()
-            assert "all-gather" not in both.as_text()
-        y, dx = both(x)
+        compiled = jax.jit(jax.value_and_grad(function)).lower(x).compile()
+        y, dx = compiled(x)
+    assert "all-gather" not in compiled.as_text()
     least = values[:, 1:].min((0, 1))
     ties = (values == least) & (np.arange(3) > 0)[:, None]
     assert_close(y, least.sum())

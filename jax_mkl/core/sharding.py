@@ -28,6 +28,13 @@ def is_partitioned(axis_context: Any) -> bool:
     return device_count(axis_context) > 1
 
 
+def like_batch(x: jax.Array, batch_axes: int) -> NamedSharding | None:
+    """The sharding of an array with the batch axes of ``x``, if any of those is split."""
+    aval = jax.typeof(x)
+    batch = spec_of(aval)[:batch_axes]
+    return NamedSharding(aval.sharding.mesh, PartitionSpec(*batch)) if any(batch) else None
+
+
 def align(operands: Sequence[Any], batch_counts: Sequence[int]) -> Sequence[Any]:
     """Shard the operands' batch axes alike, and nothing else."""
     avals = [jax.typeof(operand) for operand in operands]

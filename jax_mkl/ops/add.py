@@ -108,7 +108,16 @@ def _route(x: Shaped, y: Shaped, *, clamp: Activation) -> Route | Declined:
     # XLA 0.10.2 does not split a call that has nothing but batch axes.
     shared = min(*_batch_axes(x, y), max(len(x.shape) - 1, 0))
     call = CustomCall("jax_mkl_add", _results(x, y), attributes, shared)
-    return Route(call, call.kernel(x, y), "XLA fuses a sum with its neighbours")
+    route = Route(call, call.kernel(x, y), "XLA fuses a sum with its neighbours")
+    if shared or len(x.shape) < 2:
+        return route
+
+    def for_each_example(*operands: jax.Array) -> list[jax.Array]:
+        batch = call.results[0].shape[0]
+        repeated = (jnp.broadcast_to(array, (batch, *array.shape[1:])) for array in operands)
+        return replace(call, batch_axes=1)(*repeated)
+
+    return replace(route, sharded=replace(route, run=for_each_example))
 
 
 def _jvp(

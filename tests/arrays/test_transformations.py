@@ -87,7 +87,7 @@ def test_a_sharded_batch_is_not_gathered(kind, onednn):
     def network(x):
         y = jax_mkl.reorder(x, "NWC", "nCw8c")
         y = jax_mkl.batch_norm(jax_mkl.max_pool(y, 1), BIAS, residual=y)[0]
-        return jax_mkl.reduce_min(jax_mkl.to_plain(jax_mkl.add(y, y)), 1)
+        return jax_mkl.reduce_min(jax_mkl.to_plain(jax_mkl.add(BIAS, jax_mkl.add(y, y))), 1)
 
     mesh = jax.make_mesh((2,), ("a",), (kind,))
     with jax.set_mesh(mesh):
@@ -96,7 +96,7 @@ def test_a_sharded_batch_is_not_gathered(kind, onednn):
         y, _ = compiled(x[:, 0], x)
     assert "all-gather" not in compiled.as_text()
     normal = (X - X.mean((0, 1))) / np.sqrt(X.var((0, 1)) + 1e-5)
-    assert_close(y, 2 * (normal * BIAS + X).min(1))
+    assert_close(y, 2 * (normal * BIAS + X).min(1) + BIAS)
 
 
 def test_a_batch_that_is_moved_or_reduced_is_not_gathered():

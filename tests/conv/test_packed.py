@@ -118,6 +118,20 @@ def test_a_portable_export_of_depthwise_blocks_with_a_symbolic_batch():
     assert_close(program.call(X), jax.jit(jax.grad(lambda x: (stock(x) ** 2).sum()))(X))
 
 
+def test_the_filter_gradient_of_depthwise_blocks_is_not_gathered(onednn):
+    def loss(w, x):
+        return to_plain(jax_mkl.conv(reorder(x, "NHWC", "nChw8c"), w, groups=17)).sum()
+
+    mesh = jax.make_mesh((2,), ("a",), (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        operands = random((1, 1, 1, 17)), jax.device_put(X, PartitionSpec("a"))
+        compiled = jax.jit(jax.grad(loss)).lower(*operands).compile()
+        dw = compiled(*operands)
+    assert "conv_filter_grad" in targets_in(compiled)
+    assert "all-gather" not in compiled.as_text()
+    assert_close(dw, X.sum((0, 1, 2)).reshape(dw.shape))
+
+
 def test_values_and_nan(backend):
     x = X.copy()
     x[0, 0, 0, 0] = np.nan

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_mkl.core import arguments
+from jax_mkl.core import arguments, sharding
 from jax_mkl.core.activation import Activation, ActivationLike, parse_activation
 from jax_mkl.core.arguments import Ints, Layout
 from jax_mkl.core.blocked import Blocked, ChannelBlocks, batch_shape, channel_blocks, with_data
@@ -230,7 +230,13 @@ def _apply_depthwise(layer: Layer, geometry: Geometry, block: int) -> jax.Array:
 
     def for_each_block(term: jax.Array) -> jax.Array:
         term = to_blocks(term, block, term.ndim - 1)
-        return arguments.broadcast_to(term, (*instances, *term.shape[1:]))
+        # Copies that are not split like the batch would have their gradients gathered.
+        spread = partial(
+            jnp.broadcast_to,
+            shape=(*instances, *term.shape[1:]),
+            out_sharding=sharding.like_batch(layer.x, len(instances) - 1),
+        )
+        return arguments.repeated(spread, term)
 
     w = jnp.moveaxis(layer.w, (0, 1), (-1, -2)) if geometry.filter_first else layer.w
     return primitives.apply_filter(

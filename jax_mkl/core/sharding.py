@@ -28,11 +28,19 @@ def is_partitioned(axis_context: Any) -> bool:
     return device_count(axis_context) > 1
 
 
+def _is_eager(*operands: Any) -> bool:
+    """Outside ``jit`` and ``set_mesh``, only the arrays know the devices of their mesh."""
+    traced = any(isinstance(operand, jax.core.Tracer) for operand in operands)
+    return not traced and jax.sharding.get_abstract_mesh().empty
+
+
 def like_batch(x: jax.Array, batch_axes: int) -> NamedSharding | None:
     """The sharding of an array with the batch axes of ``x``, if any of those is split."""
     aval = jax.typeof(x)
     batch = spec_of(aval)[:batch_axes]
-    return NamedSharding(aval.sharding.mesh, PartitionSpec(*batch)) if any(batch) else None
+    if not any(batch) or _is_eager(x):
+        return None
+    return NamedSharding(aval.sharding.mesh, PartitionSpec(*batch))
 
 
 def align(operands: Sequence[Any], batch_counts: Sequence[int]) -> Sequence[Any]:
@@ -47,7 +55,12 @@ def align(operands: Sequence[Any], batch_counts: Sequence[int]) -> Sequence[Any]
     aligned = []
     for operand, aval, count in zip(operands, avals, batch_counts, strict=False):
         spec = (*batch[:count], *[None] * aval.ndim)[: aval.ndim]
-        if spec != spec_of(aval) or aval.sharding.mesh.empty:
+        if aval.sharding.mesh.empty and _is_eager(*operands):
+            placed = next(o for o in operands if jax.typeof(o).sharding.mesh.explicit_axes)
+            operand = jax.device_put(
+                operand, NamedSharding(placed.sharding.mesh, PartitionSpec(*spec))
+            )
+        elif spec != spec_of(aval) or aval.sharding.mesh.empty:
             with jax.sharding.use_abstract_mesh(mesh):
                 operand = jax.sharding.reshard(operand, NamedSharding(mesh, PartitionSpec(*spec)))
         aligned.append(operand)

@@ -118,6 +118,13 @@ def test_a_batch_that_is_moved_or_reduced_is_not_gathered():
     assert_close(dx, np.float32(ties / ties.sum((0, 1))))
 
 
+def test_a_split_batch_meets_a_whole_operand_outside_jit_and_any_mesh():
+    mesh = jax.make_mesh((2,), ("a",), (AxisType.Explicit,))
+    y = jax_mkl.add(jax.device_put(X, NamedSharding(mesh, P("a"))), BIAS)
+    assert y.sharding.spec[0] == "a"
+    assert_close(y, X + BIAS)
+
+
 def test_vmap_and_scan_change_a_blocked_arrays_batch_axes():
     x = blocked(X, "NWC", 8)
 

@@ -87,7 +87,7 @@ def test_a_sharded_batch_is_not_gathered(kind, onednn):
     def network(x):
         y = jax_mkl.reorder(x, "NWC", "nCw8c")
         y = jax_mkl.batch_norm(jax_mkl.max_pool(y, 1), BIAS, residual=y)[0]
-        return jax_mkl.reduce_min(jax_mkl.to_plain(jax_mkl.add(y, y)), 1)
+        return jax_mkl.reduce_min(jax_mkl.to_plain(jax_mkl.add(BIAS, jax_mkl.add(y, y))), 1)
 
     mesh = jax.make_mesh((2,), ("a",), (kind,))
     with jax.set_mesh(mesh):
@@ -96,7 +96,33 @@ def test_a_sharded_batch_is_not_gathered(kind, onednn):
         y, _ = compiled(x[:, 0], x)
     assert "all-gather" not in compiled.as_text()
     normal = (X - X.mean((0, 1))) / np.sqrt(X.var((0, 1)) + 1e-5)
-    assert_close(y, 2 * (normal * BIAS + X).min(1))
+    assert_close(y, 2 * (normal * BIAS + X).min(1) + BIAS)
+
+
+def test_a_batch_that_is_moved_or_reduced_is_not_gathered():
+    def function(x):
+        steps = jax_mkl.slice(jax_mkl.reorder(x, "NTC", "TNC"), (1, 0, 0), (2, -1, -1))
+        assert jax.typeof(steps).sharding.spec == P(None, "a", None)
+        return jax_mkl.reduce_min(steps, (0, 1)).sum()
+
+    values = np.round(X)  # Ties, within and between the shards.
+    mesh = jax.make_mesh((2,), ("a",), (AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(values, NamedSharding(mesh, P("a")))
+        compiled = jax.jit(jax.value_and_grad(function)).lower(x).compile()
+        y, dx = compiled(x)
+    assert "all-gather" not in compiled.as_text()
+    least = values[:, 1:].min((0, 1))
+    ties = (values == least) & (np.arange(3) > 0)[:, None]
+    assert_close(y, least.sum())
+    assert_close(dx, np.float32(ties / ties.sum((0, 1))))
+
+
+def test_a_split_batch_meets_a_whole_operand_outside_jit_and_any_mesh():
+    mesh = jax.make_mesh((2,), ("a",), (AxisType.Explicit,))
+    y = jax_mkl.add(jax.device_put(X, NamedSharding(mesh, P("a"))), BIAS)
+    assert y.sharding.spec[0] == "a"
+    assert_close(y, X + BIAS)
 
 
 def test_vmap_and_scan_change_a_blocked_arrays_batch_axes():

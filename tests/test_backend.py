@@ -56,35 +56,29 @@ def test_the_environment_sets_the_default_and_the_module_prints_it():
 
 
 IMPORT_WITH = """
-import os, sys, types
-def attempt():
-    for name in [name for name in sys.modules if name.split(".")[0] == "jax_mkl"]:
-        del sys.modules[name]
-    try:
-        import jax_mkl
-        return jax_mkl
-    except (ImportError, ValueError) as error:
-        print(type(error).__name__, error)
-
-sys.modules["jax_mkl_native"] = None
-attempt()
-package = sys.modules["jax_mkl_native"] = types.ModuleType("jax_mkl_native")
-package.__version__, package.ONEDNN_SOURCE = "0.0.0", None
-attempt()
-package.__version__ = "{version}"
-os.environ["JAX_MKL_BACKEND"] = "fast"
-attempt()
-del os.environ["JAX_MKL_BACKEND"]
-import numpy as np
-print(attempt().max_pool(np.arange(4096.0).reshape(1, -1, 1), 2, 2)[0, -1, 0])
+import sys, types, numpy as np
+version = sys.argv[1]
+package = types.SimpleNamespace(__version__=version, ONEDNN_SOURCE=None)
+sys.modules["jax_mkl_native"] = package if version else None
+try:
+    import jax_mkl
+except (ImportError, ValueError) as error:
+    print(type(error).__name__, error)
+else:
+    print(jax_mkl.max_pool(np.arange(4096.0).reshape(1, -1, 1), 2, 2)[0, -1, 0])
 """
 
 
-def test_a_missing_or_stale_extension_is_an_error_unless_it_was_left_out():
-    script = IMPORT_WITH.replace("{version}", jax_mkl.__version__)
-    missing, stale, misspelt, without = run_python("-c", script).splitlines()
-    assert missing.startswith("ImportError jax_mkl's extension is not installed")
-    assert stale.startswith("ImportError")
-    assert "0.0.0" in stale
-    assert misspelt.startswith("ValueError JAX_MKL_BACKEND")
-    assert without == "4095.0"
+@pytest.mark.parametrize(
+    ("native_version", "default", "printed"),
+    [
+        ("", "auto", "ImportError jax_mkl's extension is not installed"),
+        ("0.0.0", "auto", f"ImportError jax_mkl {jax_mkl.__version__} found the extension of"),
+        (jax_mkl.__version__, "fast", "ValueError JAX_MKL_BACKEND"),
+        (jax_mkl.__version__, "auto", "4095.0"),
+    ],
+    ids=["missing", "stale", "unknown backend", "left out on purpose"],
+)
+def test_importing(native_version, default, printed):
+    output = run_python("-c", IMPORT_WITH, native_version, JAX_MKL_BACKEND=default)
+    assert output.startswith(printed)

@@ -29,13 +29,13 @@ class Speedup:
     worst_row: str
 
 
-def speedups(results: Results) -> dict[str, Speedup]:
-    """By peer, over the rows that both it and jax_mkl ran."""
+def speedups(results: Results, base: Peer = JAX_MKL) -> dict[str, Speedup]:
+    """By peer, over the rows that both it and `base` ran."""
     ratios: dict[str, dict[str, float]] = {}
     for row, measurements in results.items():
-        ours = measurements.get(JAX_MKL.name)
+        ours = measurements.get(base.name)
         for peer, theirs in measurements.items():
-            if ours and peer != JAX_MKL.name:
+            if ours and peer != base.name:
                 ratios.setdefault(peer, {})[row] = theirs.seconds / ours.seconds
     return {
         peer: Speedup(
@@ -83,7 +83,7 @@ class Report:
         for allocator, results in self.runs.items():
             parts += [
                 f"## {allocator.capitalize()} allocator",
-                f"Median time in {self.suite.unit}; in brackets, that time over jax_mkl's.",
+                f"Median time in {self.suite.unit}; in brackets, that time over ours.",
                 self._time_table(results),
             ]
             if self.suite.footprint:
@@ -108,7 +108,8 @@ class Report:
         return _markdown_table(lines)
 
     def _time_table(self, results: Results) -> str:
-        ratios = speedups(results)
+        ours = self.suite.ours
+        ratios = speedups(results, ours)
 
         def cell(row: str, peer: str) -> str:
             if peer not in results[row]:
@@ -119,7 +120,7 @@ class Report:
 
         lines = [["Row", *(peer.label for peer in self.peers), "jax_mkl's route"]]
         for row, by_peer in results.items():
-            route = by_peer[JAX_MKL.name].detail if JAX_MKL.name in by_peer else "-"
+            route = by_peer[ours.name].detail if ours.name in by_peer else "-"
             lines.append([row, *(cell(row, peer.name) for peer in self.peers), route])
         if ratios:
             columns = [ratios.get(peer.name) for peer in self.peers]
@@ -136,7 +137,10 @@ class Report:
                     row: {peer: {"seconds": m.seconds, **asdict(m)} for peer, m in by_peer.items()}
                     for row, by_peer in results.items()
                 },
-                "speedups": {peer: asdict(speedup) for peer, speedup in speedups(results).items()},
+                "speedups": {
+                    peer: asdict(speedup)
+                    for peer, speedup in speedups(results, self.suite.ours).items()
+                },
             }
 
         return {
@@ -167,9 +171,9 @@ class Report:
                 panel.plot(
                     [results[row][peer.name].seconds * scale for row in ran],
                     [rows.index(row) for row in ran],
-                    "osD^vP*X"[style % 8],
+                    "osD^vP*X<>hp"[style % 12],
                     color=f"C{style}",
-                    fillstyle="full" if peer == JAX_MKL else "none",
+                    fillstyle="full" if peer == self.suite.ours else "none",
                     markersize=8,
                     markeredgewidth=1.5,
                     label=peer.label,

@@ -21,6 +21,7 @@ class Peer:
     module: str  # imported at start-up, for its version
     environment: Mapping[str, str] = field(default_factory=dict)
     optional: bool = False  # runs under --peer-python, and is skipped where not installed
+    narrow: bool = False  # in a narrower type: only its first result is checked, loosely
 
 
 _ONEDNN_FLAGS = "--xla_cpu_use_onednn=true --xla_cpu_experimental_onednn_custom_call=true"
@@ -86,6 +87,7 @@ class Suite:
     # pool of memory left by one row would hide what the next one needs.
     footprint: bool = False
     notes: Callable[[Results], Sequence[str]] | None = None  # lines to print under the table
+    ours: Peer = JAX_MKL  # whose time the others' are divided by
 
 
 def suite_modules() -> dict[str, str]:

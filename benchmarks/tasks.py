@@ -89,11 +89,11 @@ def pytorch_with_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
     return output_and_gradients
 
 
-def tensorflow_task(function: Callable[..., Any], *arrays: np.ndarray) -> Task:
+def tensorflow_task(function: Callable[..., Any], *arrays: Any) -> Task:
     """Run `function` as a graph, which is where TensorFlow pairs up its oneDNN kernels."""
     import tensorflow as tf
 
-    tensors = [tf.constant(array) for array in arrays]
+    tensors = tf.nest.map_structure(tf.constant, arrays)
     start = time.perf_counter()
     graph = tf.function(function, autograph=False).get_concrete_function(*tensors)
     return Task(

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from benchmarks.suite import JAX_MKL, PYTORCH, XLA, Peer, Results, Suite, Task
+from benchmarks.suite import JAX_MKL, PYTORCH, TENSORFLOW, XLA, XLA_ONEDNN, Peer, Suite, Task
 from benchmarks.suites._models import networks
-from benchmarks.tasks import jax_task, random_array
+from benchmarks.suites._models.layers import Initialiser, Network
+from benchmarks.tasks import jax_task, random_array, tensorflow_task
 
 ACCELERATE = Peer("accelerate", "Flax, accelerate()", "accelerate", "jax_mkl")
+BFLOAT16 = Peer("bfloat16", "Flax, accelerate(), bfloat16", "bfloat16", "jax_mkl", narrow=True)
 ENABLE = Peer("enable", "Flax, enable()", "enable", "jax_mkl")
 EQUINOX = Peer("equinox", "Equinox, accelerate()", "equinox", "jax_mkl")
+OUR_OPS = replace(JAX_MKL, label="jax_mkl's ops")
+TORCH_COMPILE = Peer("torch_compile", "torch.compile", "torch_compile", "torch", optional=True)
 
 
 def _unchanged(value: Any) -> Any:
@@ -29,29 +33,35 @@ def _export(loss: Any, gradients: Any) -> list[np.ndarray]:
 @dataclass(frozen=True)
 class Model:
     title: str
-    network: networks.Network
+    network: Network
     shape: tuple[int, ...]
     # Rounding flips a few ReLUs and pooling winners, and a deep untrained network amplifies that.
     tolerance: float
     in_equinox: bool = False
+    label_per_pixel: bool = False
 
     @property
     def name(self) -> str:
         return f"{self.title}, {'x'.join(map(str, self.shape))}"
 
+    @cached_property
+    def initial(self) -> Initialiser:
+        return Initialiser(self.network, self.shape)
+
     @property
     def labels(self) -> np.ndarray:
-        return np.arange(self.shape[0]) % self.network.classes
+        shape = self.shape[:-1] if self.label_per_pixel else self.shape[:1]
+        return np.random.default_rng(0).integers(self.initial.classes, size=shape)
 
     def jax_mkl(self) -> list[Task]:
         from benchmarks.suites._models import in_jax_mkl
 
         return self._channels_last(in_jax_mkl.apply)
 
-    def xla(self, wrap: Callable[..., Any] = _unchanged) -> list[Task]:
+    def xla(self, wrap: Callable[..., Any] = _unchanged, dtype: str | None = None) -> list[Task]:
         from benchmarks.suites._models import in_flax
 
-        return self._channels_last(in_flax.apply, wrap)
+        return self._channels_last(partial(in_flax.apply, dtype=dtype), wrap)
 
     def enable(self) -> list[Task]:
         import jax_mkl
@@ -64,6 +74,11 @@ class Model:
 
         return self.xla(jax_mkl.accelerate)
 
+    def bfloat16(self) -> list[Task]:
+        import jax_mkl
+
+        return self.xla(jax_mkl.accelerate, "bfloat16")
+
     def equinox(self) -> list[Task]:
         if not self.in_equinox:
             return []
@@ -71,24 +86,24 @@ class Model:
         from benchmarks.suites._models import in_equinox
 
         images = np.moveaxis(random_array(self.shape), -1, 1).copy()
-        arrays, static, state = in_equinox.build(self.network)
+        arrays, static, state = in_equinox.build(self.network, self.shape)
         apply = jax_mkl.accelerate(partial(in_equinox.apply, static))
         return self._step(apply, (arrays, state, images), in_equinox.as_weights)
 
-    def pytorch(self) -> list[Task]:
+    def pytorch(self, wrap: Callable[..., Any] = _unchanged) -> list[Task]:
         import torch
 
         from benchmarks.suites._models import in_pytorch
 
-        weights = in_pytorch.tensors(self.network.weights())
-        statistics = in_pytorch.tensors(self.network.statistics())
+        weights = in_pytorch.tensors(self.initial.weights)
+        statistics = in_pytorch.tensors(self.initial.statistics)
         leaves = [leaf.requires_grad_() for layer in weights.values() for leaf in layer.values()]
         images = torch.from_numpy(random_array(self.shape)).clone().movedim(-1, 1)
         labels = torch.from_numpy(self.labels)
+        forward = wrap(partial(in_pytorch.loss, self.network))
 
         def step() -> Any:
-            logits = in_pytorch.apply(self.network, weights, statistics, images)
-            loss = torch.nn.functional.cross_entropy(logits, labels)
+            loss = forward(weights, statistics, images, labels)
             return loss, *torch.autograd.grad(loss, leaves)
 
         def export(result: Any) -> list[np.ndarray]:
@@ -98,10 +113,37 @@ class Model:
 
         return [Task(step, export, "channels-last")]
 
+    def torch_compile(self) -> list[Task]:
+        import torch
+
+        (task,) = self.pytorch(partial(torch.compile, fullgraph=True))
+        task.run()  # Compiles. That time is not reported, since PyTorch caches its work on disk.
+        return [task]
+
+    def tensorflow(self) -> list[Task]:
+        import tensorflow as tf
+
+        from benchmarks.suites._models import in_tensorflow
+
+        images, labels = random_array(self.shape), self.labels
+        arguments = (
+            in_tensorflow.mirrored(self.initial.weights),
+            self.initial.statistics,
+            np.flip(images, range(1, images.ndim - 1)),
+            np.flip(labels, range(1, labels.ndim)),
+        )
+
+        def export(result: Any) -> list[np.ndarray]:
+            loss, gradients, _ = tf.nest.map_structure(np.asarray, result)
+            return _export(loss, in_tensorflow.mirrored(gradients))
+
+        task = tensorflow_task(partial(in_tensorflow.step, self.network), *arguments)
+        return [replace(task, export=export)]
+
     def _channels_last(
         self, apply: Callable[..., Any], wrap: Callable[..., Any] = _unchanged
     ) -> list[Task]:
-        arguments = self.network.weights(), self.network.statistics(), random_array(self.shape)
+        arguments = self.initial.weights, self.initial.statistics, random_array(self.shape)
         return self._step(wrap(partial(apply, self.network)), arguments)
 
     def _step(
@@ -111,8 +153,10 @@ class Model:
 
         def loss(weights: Any, statistics: Any, images: Any, labels: Any) -> Any:
             logits, statistics = apply(weights, statistics, images)
-            chosen = jax.nn.one_hot(labels, self.network.classes)
-            return -(jax.nn.log_softmax(logits) * chosen).sum(-1).mean(), statistics
+            chosen = jax.nn.one_hot(labels, self.initial.classes)
+            return -(jax.nn.log_softmax(logits.astype("float32")) * chosen).sum(
+                -1
+            ).mean(), statistics
 
         def export(result: Any) -> list[np.ndarray]:
             (value, _), gradients = jax.device_get(result)
@@ -122,33 +166,20 @@ class Model:
         return [replace(task, export=export)]
 
 
-def _notes(results: Results) -> list[str]:
-    comparisons = (
-        (ENABLE, XLA, "enable() runs {:.2f}x as fast as stock"),
-        (ACCELERATE, XLA, "accelerate() runs {:.2f}x as fast as stock"),
-        (ACCELERATE, JAX_MKL, "accelerate() has {:.0%} of the speed of jax_mkl's ops"),
-        (EQUINOX, ACCELERATE, "Equinox has {:.0%} of the speed of Flax"),
-    )
-    notes = []
-    for name, row in results.items():
-        facts = [
-            text.format(row[base.name].seconds / row[peer.name].seconds)
-            for peer, base, text in comparisons
-            if peer.name in row and base.name in row
-        ]
-        if facts:
-            notes.append(f"{name}: {'; '.join(facts)}.")
-    return notes
-
-
 SUITE = Suite(
     "Training steps: loss, gradients and running statistics",
     [
-        Model("Small CNN", networks.small_cnn(), (128, 32, 32, 3), 1e-3),
-        Model("ResNet-18", networks.resnet18(), (16, 224, 224, 3), 3e-2, in_equinox=True),
-        Model("MobileNetV2", networks.mobilenet_v2(), (16, 224, 224, 3), 5e-2),
+        Model("Small CNN", networks.small_cnn, (128, 32, 32, 3), 1e-3),
+        Model("ResNet-18", networks.resnet18, (16, 224, 224, 3), 3e-2, in_equinox=True),
+        Model("MobileNetV2", networks.mobilenet_v2, (16, 224, 224, 3), 5e-2),
+        Model("ResNet-50", networks.resnet50, (8, 224, 224, 3), 5e-2),
+        Model("ConvNeXt-T", networks.convnext_tiny, (8, 224, 224, 3), 1e-3),
+        Model("3D U-Net", networks.unet, (2, 48, 48, 48, 1), 1e-2, label_per_pixel=True),
     ],
-    peers=(JAX_MKL, ACCELERATE, ENABLE, EQUINOX, XLA, PYTORCH),
+    peers=(
+        *(ACCELERATE, BFLOAT16, ENABLE, EQUINOX, OUR_OPS),
+        *(XLA, XLA_ONEDNN, PYTORCH, TORCH_COMPILE, TENSORFLOW),
+    ),
     footprint=True,
-    notes=_notes,
+    ours=ACCELERATE,
 )

@@ -1,1 +1,1 @@
-"""The networks of the `models` suite: described once, and written in each framework."""
+"""The networks of the `models` suite: written once, on layers that each framework supplies."""

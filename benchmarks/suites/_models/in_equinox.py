@@ -1,55 +1,69 @@
-"""A network in stock Equinox: channels-first, written for one example and mapped."""
+"""The layers of a ResNet in stock Equinox: channels-first, written for one example and mapped."""
 
 import equinox as eqx
 import jax
 
-from benchmarks.suites._models.networks import EPSILON, MOMENTUM, Network
+from benchmarks.suites._models.layers import EPSILON, MOMENTUM, Initialiser, Network, padding
+
+
+def _activate(x, activation):
+    return getattr(jax.nn, activation)(x) if activation else x
+
+
+class Builder(Initialiser):
+    """Makes an Equinox layer for each set of weights."""
+
+    def __init__(self, network, shape):
+        self.modules = {}
+        super().__init__(network, shape)
+
+    def conv(self, name, x, outputs, size, stride=1, **options):
+        sizes = x.shape[-1], outputs, size, stride, padding(size)
+        self.modules[name] = eqx.nn.Conv2d(*sizes, use_bias=False, key=jax.random.key(0))
+        return super().conv(name, x, outputs, size, stride, **options)
+
+    def dense(self, name, x, outputs, activation=None):
+        self.modules[name] = eqx.nn.Linear(x.shape[-1], outputs, key=jax.random.key(0))
+        return super().dense(name, x, outputs)
+
+    def batch_norm(self, name, x, activation=None, residual=None):
+        options = {"momentum": MOMENTUM, "mode": "batch"}
+        self.modules[name] = eqx.nn.BatchNorm(x.shape[-1], "batch", EPSILON, **options)
+        return super().batch_norm(name, x)
+
+
+class Caller:
+    def __init__(self, modules, state):
+        self.modules, self.state = modules, state
+
+    def conv(self, name, x, *sizes, **options):
+        return self.modules[name](x)
+
+    dense = conv
+
+    def batch_norm(self, name, x, activation=None, residual=None):
+        x, self.state = self.modules[name](x, self.state)
+        return _activate(x if residual is None else x + residual, activation)
+
+    def max_pool(self, x, size, activation=None):
+        return eqx.nn.MaxPool2d(size, 2, padding(size))(_activate(x, activation))
+
+    def mean(self, x):
+        return x.mean((1, 2))
 
 
 class Model(eqx.Module):
     network: Network = eqx.field(static=True)
     layers: dict[str, eqx.Module]
 
-    def __init__(self, network):
-        key, weights = jax.random.key(0), network.weights()
-        layers = {"head": eqx.nn.Linear(*weights["head"]["kernel"].shape, key=key)}
-        for layer in network.layers:
-            layers[layer.name] = eqx.nn.Conv2d(
-                layer.inputs,
-                layer.outputs,
-                layer.size,
-                layer.stride,
-                layer.size // 2,
-                groups=layer.groups,
-                use_bias=not layer.norm,
-                key=key,
-            )
-            if layer.norm:
-                layers[layer.norm_name] = eqx.nn.BatchNorm(
-                    layer.outputs, "batch", EPSILON, momentum=MOMENTUM, mode="batch"
-                )
+    def __init__(self, network, shape):
+        built = Builder(network, shape)
         self.network = network
-        self.layers = {name: _loaded(layer, **weights[name]) for name, layer in layers.items()}
+        self.layers = {name: _loaded(m, **built.weights[name]) for name, m in built.modules.items()}
 
     def __call__(self, x, state):
-        def convolve(layer, x):
-            nonlocal state
-            x = self.layers[layer.name](x)
-            if layer.norm:
-                x, state = self.layers[layer.norm_name](x, state)
-            return x
-
-        for block in self.network.blocks:
-            skipped = x
-            for layer in block.layers:
-                x = convolve(layer, x)
-                if block.residual and layer is block.layers[-1]:
-                    x += convolve(block.shortcut, skipped) if block.shortcut else skipped
-                if layer.activation:
-                    x = getattr(jax.nn, layer.activation)(x)
-            if block.pool:
-                x = eqx.nn.MaxPool2d(*block.pool)(x)
-        return self.layers["head"](x.mean((1, 2))), state
+        caller = Caller(self.layers, state)
+        return self.network(caller, x), caller.state
 
 
 def _loaded(layer, kernel=None, scale=None, bias=None):
@@ -62,9 +76,9 @@ def _loaded(layer, kernel=None, scale=None, bias=None):
     return eqx.tree_at(lambda layer: layer.bias, layer, bias.reshape(layer.bias.shape))
 
 
-def build(network):
+def build(network, shape):
     """The model's arrays, all else in it, and its state."""
-    model, state = eqx.nn.make_with_state(Model)(network)
+    model, state = eqx.nn.make_with_state(Model)(network, shape)
     return *eqx.partition(model, eqx.is_inexact_array), state
 
 
@@ -74,7 +88,7 @@ def apply(static, arrays, state, images):
 
 
 def as_weights(model):
-    """A model, or its gradient, in the form of `Network.weights`."""
+    """A model, or its gradient, in the form of `Weights`."""
     weights = {}
     for name, layer in model.layers.items():
         weight = layer.weight.swapaxes(2, 3) if layer.weight.ndim == 4 else layer.weight

@@ -1,40 +1,56 @@
-"""A network written with jax_mkl's ops, fused as far as they allow."""
+"""The layers written with jax_mkl's ops, fused as far as they allow."""
+
+import jax.numpy as jnp
 
 import jax_mkl
-from benchmarks.suites._models.networks import EPSILON, MOMENTUM
+from benchmarks.suites._models.layers import EPSILON, MOMENTUM, Layers, padding
 
 
-def apply(network, weights, statistics, x):
-    updated = {}
+class JaxMkl(Layers):
+    def __init__(self, weights, statistics):
+        self.weights, self.statistics = weights, dict(statistics)
 
-    def convolve(layer, x, residual=None):
-        x = jax_mkl.conv(
-            x,
-            weights[layer.name]["kernel"],
-            weights[layer.name].get("bias"),
-            strides=layer.stride,
-            padding=layer.size // 2,
-            groups=layer.groups,
-        )
-        if not layer.norm:
-            return x
-        name = layer.norm_name
+    def conv(self, name, x, outputs, size, stride=1, *, depthwise=False, bias=False):
+        groups = outputs if depthwise else 1
+        arrays = self._linear(name)
+        return jax_mkl.conv(x, *arrays, strides=stride, padding=padding(size), groups=groups)
+
+    def upsample(self, name, x, outputs):
+        return jax_mkl.conv_transpose(x, *self._linear(name), strides=2)
+
+    def dense(self, name, x, outputs, activation=None):
+        return jax_mkl.dense(x, *self._linear(name), activation=activation)
+
+    def batch_norm(self, name, x, activation=None, residual=None):
         x, mean, var = jax_mkl.batch_norm(
-            x, **weights[name], epsilon=EPSILON, residual=residual, activation=layer.activation
+            x, **self.weights[name], epsilon=EPSILON, residual=residual, activation=activation
         )
-        updated[name] = {
-            key: MOMENTUM * statistics[name][key] + (1 - MOMENTUM) * value
+        self.statistics[name] = {
+            key: MOMENTUM * self.statistics[name][key] + (1 - MOMENTUM) * value
             for key, value in {"mean": mean, "var": var}.items()
         }
         return x
 
-    for block in network.blocks:
-        *first, last = block.layers
-        skipped = convolve(block.shortcut, x) if block.shortcut else x
-        for layer in first:
-            x = convolve(layer, x)
-        x = convolve(last, x, skipped if block.residual else None)
-        if block.pool:
-            # A ReLU commutes with the maximum, and its gradient costs nothing there.
-            x = jax_mkl.max_pool(x, *block.pool, activation=None if last.norm else last.activation)
-    return x.mean((1, 2)) @ weights["head"]["kernel"] + weights["head"]["bias"], updated
+    def layer_norm(self, name, x):
+        return jax_mkl.layer_norm(x, **self.weights[name], epsilon=EPSILON)
+
+    def scale(self, name, x):
+        return x * self.weights[name]["scale"]
+
+    def max_pool(self, x, size, activation=None):
+        # A ReLU commutes with the maximum, and its gradient costs nothing there.
+        return jax_mkl.max_pool(x, size, 2, padding(size), activation=activation)
+
+    def mean(self, x):
+        return x.mean(range(1, x.ndim - 1))
+
+    def join(self, x, y):
+        return jnp.concatenate([x, y], -1)
+
+    def _linear(self, name):
+        return self.weights[name]["kernel"], self.weights[name].get("bias")
+
+
+def apply(network, weights, statistics, images):
+    layers = JaxMkl(weights, statistics)
+    return network(layers, images), layers.statistics

@@ -1,114 +1,53 @@
-"""The architectures as data, with weights that are the same in every process."""
+"""The architectures."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-
-from benchmarks.tasks import random_array
-
-EPSILON = 1e-5
-MOMENTUM = 0.9
-
-# By layer, then "kernel", "scale" or "bias". Kernels are (*window, in, out).
-Weights = dict[str, dict[str, np.ndarray]]
+from benchmarks.suites._models.layers import Layers
 
 
-@dataclass(frozen=True)
-class Layer:
-    """A convolution, then a batch norm or else a bias, then an activation."""
-
-    name: str
-    inputs: int
-    outputs: int
-    size: int
-    stride: int = 1
-    groups: int = 1
-    activation: str | None = None
-    norm: bool = True
-
-    @property
-    def norm_name(self) -> str:
-        return f"{self.name}_norm"
+def _normed(
+    layers: Layers,
+    name: str,
+    x: Any,
+    *conv: int,
+    depthwise: bool = False,
+    activation: str | None = "relu",
+    residual: Any = None,
+) -> Any:
+    x = layers.conv(name, x, *conv, depthwise=depthwise)
+    return layers.batch_norm(f"{name}_norm", x, activation, residual)
 
 
-@dataclass(frozen=True)
-class Block:
-    layers: tuple[Layer, ...]
-    residual: bool = False  # The input is added before the last layer's activation,
-    shortcut: Layer | None = None  # after going through this.
-    pool: tuple[int, int, int] | None = None  # A closing max-pool's size, stride and padding.
+def small_cnn(layers: Layers, x: Any) -> Any:
+    for outputs in (32, 64, 128):
+        x = layers.conv(f"conv{outputs}", x, outputs, 3, bias=True)
+        x = layers.max_pool(x, 2, "relu")
+    return layers.dense("head", layers.mean(x), 10)
 
 
-@dataclass(frozen=True)
-class Network:
-    """Blocks, the mean over the image, and a dense layer named "head"."""
-
-    blocks: tuple[Block, ...]
-    classes: int
-
-    @property
-    def layers(self) -> Iterator[Layer]:
-        for block in self.blocks:
-            yield from block.layers
-            if block.shortcut:
-                yield block.shortcut
-
-    def weights(self) -> Weights:
-        def kernel(*shape: int) -> np.ndarray:
-            return random_array(shape, len(weights)) * math.sqrt(6 / math.prod(shape[:-1]))
-
-        def vector(length: int, centre: float) -> np.ndarray:
-            return random_array([length], len(weights) + int(centre)) / 10 + centre
-
-        weights: Weights = {}
-        for layer in self.layers:
-            inputs, outputs = layer.inputs // layer.groups, layer.outputs
-            weights[layer.name] = {"kernel": kernel(layer.size, layer.size, inputs, outputs)}
-            if layer.norm:
-                weights[layer.norm_name] = {"scale": vector(outputs, 1), "bias": vector(outputs, 0)}
-            else:
-                weights[layer.name]["bias"] = vector(outputs, 0)
-        features = self.blocks[-1].layers[-1].outputs
-        weights["head"] = {
-            "kernel": kernel(features, self.classes),
-            "bias": vector(self.classes, 0),
-        }
-        return weights
-
-    def statistics(self) -> Weights:
-        return {
-            layer.norm_name: {
-                "mean": np.zeros(layer.outputs, np.float32),
-                "var": np.ones(layer.outputs, np.float32),
-            }
-            for layer in self.layers
-            if layer.norm
-        }
+def _resnet(layers: Layers, x: Any, depths: tuple[int, ...], bottleneck: bool) -> Any:
+    x = layers.max_pool(_normed(layers, "stem", x, 64, 7, 2), 3)
+    for stage, depth in enumerate(depths):
+        width = 64 << stage
+        outputs, last_size = (4 * width, 1) if bottleneck else (width, 3)
+        for index in range(depth):
+            name, skipped = f"block{stage}{index}", x
+            stride = 2 if stage and not index else 1
+            if not index and (stage or bottleneck):
+                skipped = _normed(layers, f"{name}s", x, outputs, 1, stride, activation=None)
+            if bottleneck:
+                x = _normed(layers, f"{name}a", x, width, 1)
+            x = _normed(layers, f"{name}b", x, width, 3, stride)
+            x = _normed(layers, f"{name}c", x, outputs, last_size, residual=skipped)
+    return layers.dense("head", layers.mean(x), 1000)
 
 
-def small_cnn() -> Network:
-    layers = (
-        Layer(f"conv{outputs}", inputs, outputs, 3, activation="relu", norm=False)
-        for inputs, outputs in ((3, 32), (32, 64), (64, 128))
-    )
-    return Network(tuple(Block((layer,), pool=(2, 2, 0)) for layer in layers), classes=10)
+def resnet18(layers: Layers, x: Any) -> Any:
+    return _resnet(layers, x, (2, 2, 2, 2), bottleneck=False)
 
 
-def resnet18() -> Network:
-    blocks = [Block((Layer("stem", 3, 64, 7, 2, activation="relu"),), pool=(3, 2, 1))]
-    inputs = 64
-    for index, outputs in enumerate((64, 64, 128, 128, 256, 256, 512, 512)):
-        stride = outputs // inputs
-        layers = (
-            Layer(f"block{index}a", inputs, outputs, 3, stride, activation="relu"),
-            Layer(f"block{index}b", outputs, outputs, 3, activation="relu"),
-        )
-        shortcut = Layer(f"block{index}s", inputs, outputs, 1, stride) if stride > 1 else None
-        blocks.append(Block(layers, residual=True, shortcut=shortcut))
-        inputs = outputs
-    return Network(tuple(blocks), classes=1000)
+def resnet50(layers: Layers, x: Any) -> Any:
+    return _resnet(layers, x, (3, 4, 6, 3), bottleneck=True)
 
 
 # Expansion, channels, blocks, and the first block's stride.
@@ -123,19 +62,49 @@ _MOBILENET_STAGES = (
 )
 
 
-def mobilenet_v2() -> Network:
-    blocks = [Block((Layer("stem", 3, 32, 3, 2, activation="relu6"),))]
+def mobilenet_v2(layers: Layers, x: Any) -> Any:
+    x = _normed(layers, "stem", x, 32, 3, 2, activation="relu6")
     inputs = 32
-    for expansion, outputs, count, first_stride in _MOBILENET_STAGES:
-        for stride in (first_stride, *[1] * (count - 1)):
-            name, wide = f"block{len(blocks)}", inputs * expansion
-            layers = (
-                Layer(f"{name}a", inputs, wide, 1, activation="relu6"),
-                Layer(f"{name}b", wide, wide, 3, stride, groups=wide, activation="relu6"),
-                Layer(f"{name}c", wide, outputs, 1),
-            )
-            residual = stride == 1 and inputs == outputs
-            blocks.append(Block(layers if expansion > 1 else layers[1:], residual))
+    for stage, (expansion, outputs, depth, first_stride) in enumerate(_MOBILENET_STAGES):
+        for index in range(depth):
+            name, wide = f"block{stage}{index}", inputs * expansion
+            stride, skipped = (1, x) if index else (first_stride, None)
+            if expansion > 1:
+                x = _normed(layers, f"{name}a", x, wide, 1, activation="relu6")
+            x = _normed(layers, f"{name}b", x, wide, 3, stride, depthwise=True, activation="relu6")
+            x = _normed(layers, f"{name}c", x, outputs, 1, activation=None, residual=skipped)
             inputs = outputs
-    blocks.append(Block((Layer("top", inputs, 1280, 1, activation="relu6"),)))
-    return Network(tuple(blocks), classes=1000)
+    x = _normed(layers, "top", x, 1280, 1, activation="relu6")
+    return layers.dense("head", layers.mean(x), 1000)
+
+
+def convnext_tiny(layers: Layers, x: Any) -> Any:
+    x = layers.layer_norm("stem_norm", layers.conv("stem", x, 96, 4, 4, bias=True))
+    for stage, depth in enumerate((3, 3, 9, 3)):
+        width = 96 << stage
+        if stage:
+            x = layers.layer_norm(f"down{stage}_norm", x)
+            x = layers.conv(f"down{stage}", x, width, 2, 2, bias=True)
+        for index in range(depth):
+            name = f"block{stage}{index}"
+            y = layers.conv(f"{name}a", x, width, 7, depthwise=True, bias=True)
+            y = layers.dense(f"{name}b", layers.layer_norm(f"{name}_norm", y), 4 * width, "gelu")
+            x = x + layers.scale(f"{name}_scale", layers.dense(f"{name}c", y, width))
+    return layers.dense("head", layers.layer_norm("head_norm", layers.mean(x)), 1000)
+
+
+def unet(layers: Layers, x: Any) -> Any:
+    """Four levels, and four classes for each pixel."""
+
+    def two_layers(name: str, x: Any, width: int) -> Any:
+        return _normed(layers, f"{name}b", _normed(layers, f"{name}a", x, width, 3), width, 3)
+
+    skipped = {}
+    for width in (16, 32, 64):
+        skipped[width] = two_layers(f"down{width}", x, width)
+        x = layers.max_pool(skipped[width], 2)
+    x = two_layers("bottom", x, 128)
+    for width in (64, 32, 16):
+        x = layers.join(skipped[width], layers.upsample(f"up{width}", x, width))
+        x = two_layers(f"up{width}", x, width)
+    return layers.conv("head", x, 4, 1, bias=True)

@@ -16,6 +16,7 @@ namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
 constexpr int64_t kPage = 4096;
+constexpr int64_t kLeastAdvised = kHugePage / 4;
 // Two cache lines, which the hardware fetches as a pair.
 constexpr int64_t kPartAlignment = 128;
 constexpr int64_t kLargestRequest = int64_t{1} << 46;
@@ -107,10 +108,12 @@ int64_t ScratchBytesKept() { return TheStore().bytes(); }
 
 void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
+  if (bytes < kLeastAdvised) return;
+  // Rounded outwards: XLA's temporaries lie side by side in one allocation, and a huge page that
+  // two of them share would otherwise be faulted in piecemeal. Unmapped parts are skipped.
   const auto address = reinterpret_cast<int64_t>(data);
-  const int64_t begin = RoundUp(address, kHugePage);
-  const int64_t end = (address + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  const int64_t begin = address / kHugePage * kHugePage, end = RoundUp(address + bytes, kHugePage);
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
 

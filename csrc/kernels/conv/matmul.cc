@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "kernels/conv/epilogue.h"
+#include "kernels/conv/pointwise.h"
 
 namespace jax_mkl::conv {
 namespace {
@@ -14,15 +15,6 @@ constexpr int64_t kBlockColumns = 512;
 // What a task keeps adding to should stay in the second-level cache.
 constexpr int64_t kSumsBytes = 384 << 10;
 constexpr int64_t kTasksPerThread = 4;
-
-// The size of nearly equal pieces of at most `most`, in multiples of `multiple`.
-int64_t PieceSize(int64_t size, int64_t most, int64_t multiple) {
-  return RoundUp(CeilDiv(size, CeilDiv(size, most)), multiple);
-}
-
-int64_t WidthFor(int64_t columns) {
-  return PieceSize(columns, PanelWidth(CurrentIsa()), LanesOf(CurrentIsa()));
-}
 
 class MatmulKernel : public Kernel {
  public:
@@ -81,6 +73,17 @@ class MatmulKernel : public Kernel {
     return {begin, windows.groups > 1 ? begin : std::max(begin, frontier(pixels.end))};
   }
 
+  // Some of the channels of an array with one pixel for each of the output's.
+  Upcoming Columns(const void* image, int64_t channels, Range pixels, Range columns) const {
+    const int64_t count = std::min(pixels.end, pixels_) - pixels.begin;
+    if (count <= 0) return {};
+    const int64_t size = SizeOf(problem_.dtype), length = columns.size() * size;
+    const auto* first =
+        static_cast<const std::byte*>(image) + (pixels.begin * channels + columns.begin) * size;
+    if (columns.size() == channels) return {first, first + count * length};
+    return {first, first + length, count - 1, length, channels * size};
+  }
+
   static Range After(Range pixels) { return {pixels.end, pixels.end + pixels.size()}; }
 
   // The matrix that windows are multiplied by, from some column on.
@@ -95,7 +98,7 @@ class MatmulKernel : public Kernel {
 
   void Multiply(const Windows& windows, const void* image, Range pixels, Factor factor,
                 int64_t columns, Upcoming written, float* tile, float* product) const {
-    Lookahead lookahead{written, NewlyRead(windows, image, After(pixels))};
+    Lookahead lookahead{{written, NewlyRead(windows, image, After(pixels))}};
     const int64_t depth = PieceSize(panels_.rows, kTileDepth, 1);
     for (int64_t first = 0; first < panels_.rows; first += depth) {
       const Range rows{first, std::min(first + depth, panels_.rows)};
@@ -273,7 +276,14 @@ class FilterGrad final : public MatmulKernel {
     const int64_t rounds = std::min(CeilDiv(kTasksPerThread * threads, per_part * for_threads),
                                     tiles / (16 * for_threads));
     parts_ = std::min(for_threads * std::max<int64_t>(rounds, 1), tiles);
-    gradients_ = ReserveFloats(panels_.size(), parts_);
+    // Tasks that make whole sums write them out themselves, from memory that stays in cache.
+    whole_ = parts_ == 1 && (!p.filter_first || p.taps() == 1);
+    if (whole_) {
+      panels_.padded_rows = task_rows_ + 1;
+      gradients_ = ReserveFloats(panels_.padded_rows * block_columns_, threads);
+    } else {
+      gradients_ = ReserveFloats(panels_.size(), parts_);
+    }
     dy_ = ReserveFloats(kTilePixels * block_columns_, threads);
   }
 
@@ -283,15 +293,19 @@ class FilterGrad final : public MatmulKernel {
       const int64_t part = task / per_part, group = task % per_part / per_group;
       const Range columns = Block(task % per_group / row_blocks_);
       const Range rows = Range::Piece(panels_.rows, task_rows_, task % row_blocks_);
-      float* gradient = gradients_.in(scratch, part) + PanelOffset(group, columns.begin);
+      float* gradient = whole_ ? gradients_.in(scratch, worker)
+                               : gradients_.in(scratch, part) + PanelOffset(group, columns.begin) +
+                                     rows.begin * panels_.width;
       const Range all = Range::Part(pixels_, parts_, part);
       for (int64_t first = all.begin; first < all.end; first += kTilePixels) {
         const Range pixels{first, std::min(first + kTilePixels, all.end)};
         const Share share{group, pixels, rows, columns, first > all.begin, gradient};
         AddTile(buffers, share, tile_.in(scratch, worker), dy_.in(scratch, worker));
       }
+      if (whole_) WriteOut(buffers, group, rows, columns, gradient);
     });
-    UnpackGradient(threads, panels_, problem_.dtype, gradients_, parts_, scratch, buffers);
+    if (!whole_)
+      UnpackGradient(threads, panels_, problem_.dtype, gradients_, parts_, scratch, buffers);
   }
 
  private:
@@ -299,8 +313,22 @@ class FilterGrad final : public MatmulKernel {
     int64_t group;
     Range pixels, rows, columns;
     bool accumulate;
-    float* gradient;  // The first panel of these columns.
+    float* gradient;  // Where these rows start in the first panel of these columns.
   };
+
+  Lookahead NextTile(const Buffers& buffers, const Share& share) const {
+    if (problem_.groups > 1) return {};
+    const Range pixels = After(share.pixels);
+    const Upcoming dy = Columns(buffers.factor, problem_.outputs, pixels, share.columns);
+    const Upcoming x = problem_.pointwise()
+                           ? Columns(buffers.source, problem_.inputs, pixels, share.rows)
+                           : NewlyRead(InputWindows(0), buffers.source, pixels);
+    // A step multiplies two dozen vectors, or fewer.
+    const int64_t steps =
+        CeilDiv(share.rows.size() * share.columns.size(), 24 * LanesOf(CurrentIsa()));
+    return {{dy, x},
+            std::clamp<int64_t>(2 * (dy.bytes() + x.bytes()) / (steps * kTilePixels), 24, 64)};
+  }
 
   void AddTile(const Buffers& buffers, const Share& share, float* tile, float* dy) const {
     const int64_t width = panels_.width, depth = share.pixels.size();
@@ -314,20 +342,33 @@ class FilterGrad final : public MatmulKernel {
       if (!share.accumulate) std::fill_n(total, width, 0.0f);
       JAX_MKL_DISPATCH(MatmulLoops, AddRows)(gathered, depth, width, columns.size(), total);
     }
-    Lookahead lookahead;
-    if (blocks_ == 1)
-      lookahead[0] = NewlyRead(OutputPixels(share.group), buffers.factor, After(share.pixels));
-    lookahead[1] = NewlyRead(InputWindows(share.group), buffers.source, After(share.pixels));
+    Lookahead lookahead = NextTile(buffers, share);
     const int64_t step = PieceSize(share.rows.size(), kTileDepth, kRowMultiple);
     for (int64_t first = share.rows.begin; first < share.rows.end; first += step) {
       const Range rows{first, std::min(first + step, share.rows.end)};
       Gather(InputWindows(share.group), buffers.source, share.pixels, rows, tile);
       JAX_MKL_DISPATCH(MatmulLoops, Multiply)
       ({tile, true, rows.size(), depth, share.columns.size(), dy, width, width, kTilePixels * width,
-        share.gradient + first * width, width, panels_.panel_size(), share.accumulate, lookahead});
+        share.gradient + (first - share.rows.begin) * width, width, panels_.panel_size(),
+        share.accumulate, lookahead});
     }
   }
 
+  void WriteOut(const Buffers& buffers, int64_t group, Range rows, Range columns,
+                const float* gradient) const {
+    const int64_t first = group * panels_.per_span() + columns.begin / panels_.width;
+    // A few rows of every panel at a time, so that the result is written in long stretches.
+    constexpr int64_t kRows = 32;
+    for (int64_t row = rows.begin; row < rows.end; row += kRows) {
+      for (int64_t panel = 0; panel * panels_.width < columns.size(); ++panel) {
+        JAX_MKL_DISPATCH(PanelLoops, Unpack)
+        (panels_, problem_.dtype, {gradient + panel * panels_.panel_size(), rows.begin},
+         first + panel, {row, std::min(row + kRows, rows.end)}, buffers);
+      }
+    }
+  }
+
+  bool whole_;
   int64_t task_rows_, row_blocks_, parts_;
   Region gradients_, dy_;
 };
@@ -335,11 +376,12 @@ class FilterGrad final : public MatmulKernel {
 }  // namespace
 
 std::unique_ptr<Kernel> PlanMatmul(const Problem& problem, const Threads& threads) {
-  if (problem.forward()) return std::make_unique<Forward>(problem, threads.count());
-  if (problem.direction == Direction::kInputGrad) {
-    return std::make_unique<InputGrad>(problem, threads.count());
+  if (problem.direction == Direction::kFilterGrad) {
+    return std::make_unique<FilterGrad>(problem, threads.count());
   }
-  return std::make_unique<FilterGrad>(problem, threads.count());
+  if (auto kernel = PlanPointwise(problem, threads)) return kernel;
+  if (problem.forward()) return std::make_unique<Forward>(problem, threads.count());
+  return std::make_unique<InputGrad>(problem, threads.count());
 }
 
 }  // namespace jax_mkl::conv

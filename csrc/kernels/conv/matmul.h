@@ -16,6 +16,15 @@ inline constexpr int64_t kTileStride = 144;
 
 constexpr int64_t PanelWidth(Isa isa) { return LanesOf(isa) * (isa == Isa::kAvx512 ? 4 : 2); }
 
+// The size of nearly equal pieces of at most `most`, in multiples of `multiple`.
+inline int64_t PieceSize(int64_t size, int64_t most, int64_t multiple) {
+  return RoundUp(CeilDiv(size, CeilDiv(size, most)), multiple);
+}
+
+inline int64_t WidthFor(int64_t columns) {
+  return PieceSize(columns, PanelWidth(CurrentIsa()), LanesOf(CurrentIsa()));
+}
+
 // The windows of one group's channels over an array. A window's columns go by tap, then channel.
 struct Windows {
   std::array<Axis, 3> axes;
@@ -26,8 +35,17 @@ struct Windows {
 // Memory that is needed next. It is fetched while a product keeps the arithmetic units busy.
 struct Upcoming {
   const std::byte *next = nullptr, *end = nullptr;
+  // As many more stretches of `length` bytes, each `stride` after the one before.
+  int64_t repeats = 0, length = 0, stride = 0;
+
+  int64_t bytes() const { return end - next + repeats * length; }
 };
-using Lookahead = std::array<Upcoming, 2>;
+
+struct Lookahead {
+  std::array<Upcoming, 2> arrays;
+  // Bytes for each step along the depth. Fetching faster than memory delivers stalls the product.
+  int64_t pace = 64;
+};
 
 // Rows of floats in panels: c = a * b, or c += a * b. `a` is a tile, or a tile's transpose.
 struct MatrixProduct {

@@ -9,7 +9,19 @@ namespace {
 
 using namespace simd;
 
-constexpr int64_t kCacheLine = 64;
+// Takes the bytes that the next `steps` steps are to fetch, and gives how many each covers.
+JAX_MKL_INLINE int64_t TakeUpcoming(Lookahead& lookahead, int64_t steps, const void*& first) {
+  Upcoming& upcoming = lookahead.arrays[lookahead.arrays[0].next >= lookahead.arrays[0].end];
+  const int64_t bytes = std::min<int64_t>(lookahead.pace * steps, upcoming.end - upcoming.next);
+  if (bytes <= 0) return 0;
+  first = upcoming.next;
+  upcoming.next += bytes;
+  if (upcoming.next == upcoming.end && upcoming.repeats-- > 0) {
+    upcoming.end += upcoming.stride;
+    upcoming.next = upcoming.end - upcoming.length;
+  }
+  return CeilDiv(bytes, steps);
+}
 
 template <int kRows, int kVectors, bool kTransposed>
 [[gnu::noinline]] void MultiplyPanel(const MatrixProduct& product, const float* panel, float* c) {
@@ -19,10 +31,8 @@ template <int kRows, int kVectors, bool kTransposed>
   for (int64_t row = 0; row < product.rows; row += kRows, c += kRows * stride) {
     F32 sums[kRows][kVectors] = {};
     const float *a = product.a + row * kRowStep, *b = panel;
-    Upcoming& upcoming = product.lookahead[product.lookahead[0].next >= product.lookahead[0].end];
-    const int64_t step = upcoming.next < upcoming.end ? kCacheLine : 0;
-    const void* fetched = step ? static_cast<const void*>(upcoming.next) : a;
-    upcoming.next += std::min<int64_t>(step * depth, upcoming.end - upcoming.next);
+    const void* fetched = a;
+    const int64_t step = TakeUpcoming(product.lookahead, depth, fetched);
     for (int64_t k = 0; k < depth; ++k, a += kDepthStep, b += width) {
       Prefetch(fetched, k * step);
 #pragma GCC unroll 12
@@ -159,14 +169,23 @@ void MatmulLoops<kTarget>::Gather(const Windows& windows, DType dtype, const voi
     }
   };
   WithFloatType(dtype, [&]<class T>(T) {
-    ForStretches(
-        windows, pixels, columns, clear,
-        [=](int64_t row, int64_t column, int64_t offset, int64_t length) JAX_MKL_INLINE_LAMBDA {
-          const T* from = static_cast<const T*>(image) + offset;
-          float* to = tile + row * tile_stride + column;
-          ForVectors(length, [=](int64_t at, int count)
-                                 JAX_MKL_INLINE_LAMBDA { Store(to + at, Load(from + at, count)); });
-        });
+    const auto copy = [=](int64_t row, int64_t column, int64_t offset, int64_t length)
+                          JAX_MKL_INLINE_LAMBDA {
+                            const T* from = static_cast<const T*>(image) + offset;
+                            float* to = tile + row * tile_stride + column;
+                            ForVectors(length, [=](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+                              Store(to + at, Load(from + at, count));
+                            });
+                          };
+    if (!std::ranges::all_of(windows.axes, &Axis::pointwise)) {
+      return ForStretches(windows, pixels, columns, clear, copy);
+    }
+    const int64_t pixel_size = windows.groups * windows.channels;
+    const int64_t first =
+        pixels.begin * pixel_size + windows.group * windows.channels + columns.begin;
+    for (int64_t row = 0; row < pixels.size(); ++row) {
+      copy(row, 0, first + row * pixel_size, columns.size());
+    }
   });
 }
 

@@ -14,6 +14,7 @@ struct FilterIndex {
   int64_t inner_size = 1, inner_stride = 0;
 
   int64_t Offset(int64_t index) const {
+    if (middle_size * inner_size == 1) return index * outer_stride;
     const int64_t rest = index / inner_size;
     return rest / middle_size * outer_stride + rest % middle_size * middle_stride +
            index % inner_size * inner_stride;
@@ -62,13 +63,20 @@ inline Panels ForwardPanels(const Problem& p, int64_t spans, int64_t columns, in
           {p.output_stride()}};
 }
 
+// One panel of a gradient from some row on, in parts that are to be added up in order.
+struct PanelSums {
+  const float* data;
+  int64_t first_row = 0;
+  int64_t parts = 1, part_stride = 0;
+};
+
 template <Isa>
 struct PanelLoops {
+  // `packed` is that panel.
   static void Pack(const Panels& panels, DType dtype, const void* filter, int64_t panel, Range rows,
                    float* packed);
-  // Adds up `parts` gradients, `part_stride` floats apart, in order.
-  static void Unpack(const Panels& panels, DType dtype, const float* packed, int64_t parts,
-                     int64_t part_stride, int64_t panel, Range rows, const Buffers& buffers);
+  static void Unpack(const Panels& panels, DType dtype, const PanelSums& sums, int64_t panel,
+                     Range rows, const Buffers& buffers);
 };
 
 // Calls body(panel, rows) over the whole matrix, in pieces that stay in cache.
@@ -84,7 +92,8 @@ void ForPanelPieces(const Threads& threads, const Panels& panels, const Body& bo
 inline void PackFilter(const Threads& threads, const Panels& panels, DType dtype,
                        const void* filter, float* packed) {
   ForPanelPieces(threads.ForBytes(panels.size() * 4), panels, [&](int64_t panel, Range rows) {
-    JAX_MKL_DISPATCH(PanelLoops, Pack)(panels, dtype, filter, panel, rows, packed);
+    JAX_MKL_DISPATCH(PanelLoops, Pack)(panels, dtype, filter, panel, rows,
+                                       packed + panel * panels.panel_size());
   });
 }
 
@@ -92,8 +101,9 @@ inline void UnpackGradient(const Threads& threads, const Panels& panels, DType d
                            const Region& packed, int64_t parts, std::byte* scratch,
                            const Buffers& buffers) {
   ForPanelPieces(threads.ForBytes(packed.stride * parts), panels, [&](int64_t panel, Range rows) {
-    JAX_MKL_DISPATCH(PanelLoops, Unpack)
-    (panels, dtype, packed.in(scratch), parts, packed.stride / 4, panel, rows, buffers);
+    const PanelSums sums{packed.in(scratch) + panel * panels.panel_size(), 0, parts,
+                         packed.stride / 4};
+    JAX_MKL_DISPATCH(PanelLoops, Unpack)(panels, dtype, sums, panel, rows, buffers);
   });
 }
 

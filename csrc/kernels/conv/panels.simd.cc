@@ -82,7 +82,6 @@ JAX_MKL_INLINE void Read(const T* filter, const Rows& rows, const Columns& colum
 template <class T>
 void PackRows(const Panels& panels, const T* filter, int64_t panel, Range turns, float* packed) {
   const Columns columns(panels, panel);
-  packed += panel * panels.panel_size();
   for (int64_t turn = turns.begin; turn < turns.end; turn += kLanes) {
     const Rows rows(panels, turn, turns.end);
     for (int64_t at = 0; at < columns.range.size(); at += kLanes) {
@@ -95,14 +94,14 @@ void PackRows(const Panels& panels, const T* filter, int64_t panel, Range turns,
 
 // In either layout of a filter, a gradient's rows or else its columns are contiguous.
 template <class T>
-void UnpackRows(const Panels& panels, const float* packed, int64_t parts, int64_t part_stride,
-                int64_t panel, Range turns, const Buffers& buffers) {
+void UnpackRows(const Panels& panels, const PanelSums sums, int64_t panel, Range turns,
+                const Buffers& buffers) {
   const Columns columns(panels, panel);
   T* filter = static_cast<T*>(buffers.result);
-  packed += panel * panels.panel_size();
   const auto total = [&](int64_t offset) {
-    F32 sum = Load(packed + offset);
-    for (int64_t part = 1; part < parts; ++part) sum += Load(packed + part * part_stride + offset);
+    const float* first = sums.data + (offset - sums.first_row * panels.width);
+    F32 sum = Load(first);
+    for (int64_t part = 1; part < sums.parts; ++part) sum += Load(first + part * sums.part_stride);
     return sum;
   };
   for (int64_t turn = turns.begin; turn < turns.end; turn += kLanes) {
@@ -111,7 +110,9 @@ void UnpackRows(const Panels& panels, const float* packed, int64_t parts, int64_
       const int count = columns.CountAt(at);
       if (columns.contiguous) {
         for (int i = 0; i < rows.count; ++i) {
-          Store(filter + rows.plain[i] + columns.offsets[at], total(rows.packed[i] + at), count);
+          T* to = filter + rows.plain[i] + columns.offsets[at];
+          Prefetch(to, kWidestPanel * sizeof(T));  // The next panel's part of this row.
+          Store(to, total(rows.packed[i] + at), count);
         }
         continue;
       }
@@ -142,12 +143,9 @@ void PanelLoops<kTarget>::Pack(const Panels& panels, DType dtype, const void* fi
 }
 
 template <Isa kTarget>
-void PanelLoops<kTarget>::Unpack(const Panels& panels, DType dtype, const float* packed,
-                                 int64_t parts, int64_t part_stride, int64_t panel, Range rows,
-                                 const Buffers& buffers) {
-  WithFloatType(dtype, [&]<class T>(T) {
-    UnpackRows<T>(panels, packed, parts, part_stride, panel, rows, buffers);
-  });
+void PanelLoops<kTarget>::Unpack(const Panels& panels, DType dtype, const PanelSums& sums,
+                                 int64_t panel, Range rows, const Buffers& buffers) {
+  WithFloatType(dtype, [&]<class T>(T) { UnpackRows<T>(panels, sums, panel, rows, buffers); });
 }
 
 template struct PanelLoops<kIsa>;

@@ -24,6 +24,10 @@ class Shaped(Protocol):
     def dtype(self) -> Any: ...
 
 
+def like(array: Shaped) -> Shaped:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
 def nominal_shape(array: Shaped) -> tuple[int, ...]:
     return tuple(_NOMINAL_SIZE if jax.export.is_symbolic_dim(n) else n for n in array.shape)
 

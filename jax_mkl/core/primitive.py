@@ -15,7 +15,7 @@ from jax_mkl.core import compat, native, sharding
 from jax_mkl.core.arguments import repeated
 from jax_mkl.core.backend import Backend, current_backend
 from jax_mkl.core.custom_call import Shaped
-from jax_mkl.core.routing import Declined, Route, element_count
+from jax_mkl.core.routing import Declined, Route, Run, element_count
 
 Params = dict[str, Any]
 
@@ -33,7 +33,7 @@ class Op:
     # (*operands, **params) -> the shape and dtype of each result.
     results: Callable[..., Sequence[Shaped]]
     # (*operands, **params) -> results. The op's meaning in plain lax, and its fallback.
-    formula: Callable[..., Sequence[jax.Array]]
+    formula: Run
     # (*operands, **params) -> how a custom call would do it. Sees shapes and dtypes, and is not
     # asked when all results are empty.
     route: Callable[..., Route | Declined]
@@ -53,9 +53,10 @@ class Op:
     # (used, **params) -> the params of a cheaper op that gives only the first results, among them
     # all that are `used`.
     prune: Callable[..., Params] | None = None
-    # (op, devices, first operand, **params) -> a function of the operands that binds the op in a
-    # form that XLA can split across those devices, or None. Gets `backend`.
-    split: Callable[..., Callable[..., Sequence[jax.Array]] | None] | None = None
+    # (op, devices, first operand, **params) -> a function of the operands to run in place of the
+    # route, or None. For a program on several devices, where a call with operands that the whole
+    # batch shares would make XLA gather the batch on each. Gets `backend`.
+    split: Callable[..., Run | None] | None = None
 
     primitive: Primitive = field(init=False)
 
@@ -84,7 +85,7 @@ class Op:
     def choose(
         self, *operands: Shaped, backend: Backend, partitioned: bool = False, **params: Any
     ) -> Route | Declined:
-        """What a CPU runs for these operands, in a program that XLA may have to partition."""
+        """What a CPU runs for these operands. ``partitioned`` makes no difference."""
         if backend == "xla":
             return Declined('backend("xla") is in force')
         if not any(map(element_count, self.results(*operands, **params))):
@@ -98,8 +99,6 @@ class Op:
             raise ValueError(
                 f'{self.name}: backend("onednn") has no custom call for this: {route.reason}'
             )
-        if isinstance(route, Route) and route.sharded and partitioned:
-            route = route.sharded
         if isinstance(route, Route) and route.objection and backend == "auto":
             return Declined(route.objection)
         return route
@@ -123,6 +122,7 @@ class Op:
     def _lower(
         self,
         ctx: mlir.LoweringRuleContext,
+        /,
         *args: Any,
         on_cpu: bool,
         backend: Backend,
@@ -130,30 +130,30 @@ class Op:
     ) -> Any:
         avals: Sequence[Any] = ctx.avals_in
         devices = sharding.device_count(ctx.module_context.axis_context)
-        route = self.choose(
-            *avals, backend=backend if on_cpu else "xla", partitioned=devices > 1, **params
-        )
+        route = self.choose(*avals, backend=backend if on_cpu else "xla", **params)
         run = route.run if isinstance(route, Route) else partial(self.formula, **params)
         if isinstance(route, Route) and self.split and devices > 1:
             run = self.split(self, devices, avals[0], backend=backend, **params) or run
         return mlir.lower_fun(sharding.left_to_compiler(run, ctx.avals_out))(ctx, *args)
 
     def _linear_jvp(
-        self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any
+        self, primals: Sequence[Any], tangents: Sequence[Any], /, **params: Any
     ) -> tuple[Sequence[Any], Sequence[Any]]:
         results = self(*primals, **params)
         if isinstance(tangents[0], ad.Zero):
             return results, [zero_tangent(result) for result in results]
         return results, self(tangents[0], *primals[1:], **params)
 
-    def _transpose(self, cotangents: Sequence[Any], *operands: Any, **params: Any) -> Sequence[Any]:
+    def _transpose(
+        self, cotangents: Sequence[Any], /, *operands: Any, **params: Any
+    ) -> Sequence[Any]:
         assert self.transpose is not None
         if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
             return [None] * len(operands)
         return self.transpose(list(map(ad.instantiate_zeros, cotangents)), *operands, **params)
 
     def _batch_all_operands(
-        self, operands: Sequence[Any], axes: Sequence[int | None], **params: Any
+        self, operands: Sequence[Any], axes: Sequence[int | None], /, **params: Any
     ) -> tuple[Sequence[Any], Sequence[int]]:
         results = self(*mapped_axis_first(operands, axes), **params)
         return results, [0] * len(results)

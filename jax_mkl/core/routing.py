@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,9 @@ from jax_mkl.core.custom_call import Shaped, nominal_shape
 
 # What kernels read and write as floats. They compute in float32.
 KERNEL_FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
+BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
+
+Run = Callable[..., Sequence[jax.Array]]
 
 
 @dataclass(frozen=True)
@@ -20,13 +24,10 @@ class Route:
 
     # Traceable: takes the op's operands and gives its results. It may reshape, pad or cast around
     # its `CustomCall`s. It is traced while lowering, so it is never differentiated or mapped.
-    run: Callable[..., Sequence[jax.Array]]
+    run: Run
     kernel: str
     # Why XLA is the better choice here, if it is. Only `backend("onednn")` overrules this.
     objection: str | None = None
-    # Takes this route's place in a program that XLA splits across devices. A call with operands
-    # that the whole batch shares would otherwise make XLA gather the batch on every device.
-    sharded: "Route | None" = None
 
 
 @dataclass(frozen=True)
@@ -38,3 +39,19 @@ class Declined:
 
 def element_count(array: Shaped) -> int:
     return math.prod(nominal_shape(array))
+
+
+def dtype_refusal(array: Shaped, dtypes: Sequence[np.dtype] = KERNEL_FLOATS) -> Declined | None:
+    return None if array.dtype in dtypes else Declined(f"there is no kernel for {array.dtype}")
+
+
+def size_objection(array: Shaped, fewest: int) -> str | None:
+    count = element_count(array)
+    return f"{count} elements do not pay for a call" if count < fewest else None
+
+
+def tangent_route(formula: Run) -> Callable[..., Route]:
+    """The route of an op that is there to be transposed, and runs only in forward mode."""
+    return lambda *_, **params: Route(
+        partial(formula, **params), "lax", "XLA fuses forward-mode tangents"
+    )

@@ -16,9 +16,10 @@ from jax_mkl.core.arguments import accumulator, real_array
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.blocked import Blocked, channel_blocks, with_data
 from jax_mkl.core.custom_call import CustomCall, Shaped
+from jax_mkl.core.derivatives import wanted
 from jax_mkl.core.exact import KERNEL_DTYPES
 from jax_mkl.core.primitive import Op, zero_tangent
-from jax_mkl.core.routing import Declined, Route
+from jax_mkl.core.routing import Declined, Route, Run, dtype_refusal
 from jax_mkl.ops.layout.reorder import block_like
 
 
@@ -101,23 +102,27 @@ def _batch_axes(x: Shaped, y: Shaped, **_: Any) -> list[int]:
     return [_whole_axes(operand, shape) for operand in (x, y, x)]
 
 
-def _route(x: Shaped, y: Shaped, *, clamp: Activation) -> Route | Declined:
-    if x.dtype not in KERNEL_DTYPES:
-        return Declined(f"there is no kernel for {x.dtype}")
-    attributes = {"clamp": clamp.attributes()["clamp"]}
+def _call(x: Shaped, y: Shaped, clamp: Activation) -> CustomCall:
     # XLA 0.10.2 does not split a call that has nothing but batch axes.
     shared = min(*_batch_axes(x, y), max(len(x.shape) - 1, 0))
-    call = CustomCall("jax_mkl_add", _results(x, y), attributes, shared)
-    route = Route(call, call.kernel(x, y), "XLA fuses a sum with its neighbours")
-    if shared or len(x.shape) < 2:
-        return route
+    return CustomCall("jax_mkl_add", _results(x, y), {"clamp": clamp.attributes()["clamp"]}, shared)
 
-    def for_each_example(*operands: jax.Array) -> list[jax.Array]:
-        batch = call.results[0].shape[0]
-        repeated = (jnp.broadcast_to(array, (batch, *array.shape[1:])) for array in operands)
-        return replace(call, batch_axes=1)(*repeated)
 
-    return replace(route, sharded=replace(route, run=for_each_example))
+def _route(x: Shaped, y: Shaped, *, clamp: Activation) -> Route | Declined:
+    if refusal := dtype_refusal(x, KERNEL_DTYPES):
+        return refusal
+    call = _call(x, y, clamp)
+    return Route(call, call.kernel(x, y), "XLA fuses a sum with its neighbours")
+
+
+def _split(*_: Any, clamp: Activation, backend: Backend) -> Run:
+    def run(x: jax.Array, y: jax.Array) -> list[jax.Array]:
+        if x.ndim > 1:
+            batch = _results(x, y)[0].shape[0]
+            x, y = (jnp.broadcast_to(array, (batch, *array.shape[1:])) for array in (x, y))
+        return _call(x, y, clamp)(x, y)
+
+    return run
 
 
 def _jvp(
@@ -151,8 +156,7 @@ def _transpose(
     # On an explicit mesh each cotangent must be split as its operand is.
     shapes = [o.aval if ad.is_undefined_primal(o) else o for o in operands]
     sums = sharding.align([summed(o.shape) for o in shapes], _batch_axes(*shapes))
-    pairs = zip(operands, sums, strict=True)
-    return [total if ad.is_undefined_primal(operand) else None for operand, total in pairs]
+    return wanted(operands, sums)
 
 
 def _batch(
@@ -173,4 +177,5 @@ add_op: Op = Op(
     jvp=_jvp,
     transpose=_transpose,
     batch=_batch,
+    split=_split,
 )

@@ -6,7 +6,6 @@ divides by the count, and the transpose of that sum is one pass that writes the 
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,11 +16,12 @@ from jax import ShapeDtypeStruct
 from jax.interpreters import ad
 
 from jax_mkl.core.arguments import accumulator
+from jax_mkl.core.backend import Backend
 from jax_mkl.core.compat import XLA_EXTREMA_KEEP_NAN
-from jax_mkl.core.custom_call import CustomCall, Shaped, nominal_shape
+from jax_mkl.core.custom_call import CustomCall, Shaped, like, nominal_shape
 from jax_mkl.core.exact import carrier, conversion_objection
 from jax_mkl.core.primitive import Op, zero_tangent
-from jax_mkl.core.routing import Route, element_count
+from jax_mkl.core.routing import Route, Run, size_objection, tangent_route
 
 # Ascending and negative, so that more leading axes leave them as they are.
 Axes = tuple[int, ...]
@@ -61,8 +61,8 @@ def _extreme_formula(x: jax.Array, *, over: Axes, largest: bool, counts: bool) -
 
 
 def _objection(x: Shaped, over: Axes, gradient: bool) -> str | None:
-    if element_count(x) < _FEWEST_ELEMENTS:
-        return f"{element_count(x)} elements do not pay for a call"
+    if objection := size_objection(x, _FEWEST_ELEMENTS):
+        return objection
     # The kernel starts afresh for each run of reduced axes and the kept ones after them.
     shape = nominal_shape(x)
     start = max((axis for axis in over if shape[axis] > 1), default=over[0])
@@ -74,11 +74,11 @@ def _objection(x: Shaped, over: Axes, gradient: bool) -> str | None:
     return conversion_objection(x.dtype)
 
 
-def _route(call: CustomCall, run: Any, kernel: str, x: Shaped, over: Axes, gradient: bool) -> Route:
-    route = Route(run, kernel, _objection(x, over, gradient))
-    if call.batch_axes:
-        return route
-    return replace(route, sharded=replace(route, objection="XLA reduces each shard where it is"))
+def _split(op: Op, _: int, x: Shaped, *, backend: Backend, **params: Any) -> Run | None:
+    """With no batch axis a call would need the whole array, but XLA reduces each shard in place."""
+    if backend == "auto" and not _batch_axes(x, **params):
+        return partial(op.formula, **params)
+    return None
 
 
 def _extreme_route(x: Shaped, *, over: Axes, largest: bool, counts: bool) -> Route:
@@ -92,7 +92,7 @@ def _extreme_route(x: Shaped, *, over: Axes, largest: bool, counts: bool) -> Rou
         y, *ties = call(array.astype(held.dtype))
         return [y.astype(array.dtype), *ties]
 
-    return _route(call, run, call.kernel(held), x, over, counts)
+    return Route(run, call.kernel(held), _objection(x, over, counts))
 
 
 def _extreme_jvp(
@@ -114,6 +114,7 @@ extreme_op: Op = Op(
     batch_axes=_batch_axes,
     jvp=_extreme_jvp,
     prune=lambda used, **params: {**params, "counts": any(used[1:])},
+    split=_split,
 )
 
 
@@ -126,9 +127,7 @@ tied_sum_op: Op = Op(
     name="reduce_extreme_tangent",
     results=lambda dx, *_, over: [_reduced(dx, over, accumulator(dx.dtype))],
     formula=_tied_sum_formula,
-    route=lambda *_, over: Route(
-        partial(_tied_sum_formula, over=over), "lax", "XLA fuses forward-mode tangents"
-    ),
+    route=tangent_route(_tied_sum_formula),
     batch_axes=_batch_axes,
     transpose=lambda shares, _, x, y, **params: [*spread_op(*shares, x, y, **params), None, None],
 )
@@ -142,15 +141,16 @@ def _spread_route(shares: Shaped, x: Shaped, y: Shaped, *, over: Axes) -> Route:
         (dx,) = call(share, *(array.astype(held[0].dtype) for array in point))
         return [dx.astype(x.dtype)]
 
-    return _route(call, run, call.kernel(shares, *held), x, over, True)
+    return Route(run, call.kernel(shares, *held), _objection(x, over, True))
 
 
 # (shares, x, y) -> (the share where x ties with y, and 0 elsewhere)
 spread_op: Op = Op(
     name="reduce_extreme_backward",
-    results=lambda _, x, y, *, over: [ShapeDtypeStruct(x.shape, x.dtype)],
+    results=lambda _, x, y, *, over: [like(x)],
     formula=lambda shares, x, y, *, over: [jnp.where(_tied(x, y), shares, 0).astype(x.dtype)],
     route=_spread_route,
     batch_axes=_batch_axes,
     transpose=lambda dx, _, x, y, **params: [*tied_sum_op(*dx, x, y, **params), None, None],
+    split=_split,
 )

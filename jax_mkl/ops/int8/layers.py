@@ -14,18 +14,12 @@ from jax_mkl.core.activation import ActivationLike, parse_activation
 from jax_mkl.core.arguments import Ints
 from jax_mkl.core.blocked import Blocked
 from jax_mkl.core.packing import AS_GIVEN
+from jax_mkl.core.routing import BYTES
 from jax_mkl.core.window import Padding
 from jax_mkl.ops.conv import layer, layouts, primitives
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.int8 import primitive
-from jax_mkl.ops.int8.scales import (
-    BYTES,
-    byte_array,
-    byte_type,
-    centered,
-    parse_scale,
-    parse_zero_point,
-)
+from jax_mkl.ops.int8.scales import byte_array, byte_type, centered, parse_scale, parse_zero_point
 
 # int32 holds any sum of this many products.
 MOST_PRODUCTS = 2**16

@@ -15,13 +15,14 @@ import jax.numpy as jnp
 from jax_mkl.core.activation import Activation
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import CustomCall, Shaped
+from jax_mkl.core.derivatives import jvp_of
 from jax_mkl.core.primitive import Op, zero_tangent
-from jax_mkl.core.routing import Route
+from jax_mkl.core.routing import BYTES, Route
 from jax_mkl.ops.conv import formulas, packed, shards
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.ops.conv.primitives import batch_filtering
-from jax_mkl.ops.int8.scales import BYTES, centered, to_bytes
+from jax_mkl.ops.int8.scales import centered, to_bytes
 
 
 class Terms(NamedTuple):
@@ -37,7 +38,7 @@ class Terms(NamedTuple):
     residual_zero_point: Any
 
 
-def _split(rest: Sequence[Any]) -> tuple[Terms, Any]:
+def _terms_and_residual(rest: Sequence[Any]) -> tuple[Terms, Any]:
     count = len(Terms._fields)
     return Terms(*rest[:count]), rest[count] if len(rest) > count else None
 
@@ -51,7 +52,7 @@ def finish(
     sums: jax.Array, *rest: Any, geometry: Geometry, activation: Activation, dtype: Any
 ) -> jax.Array:
     """From the sums of products, in float32, to the result."""
-    terms, residual = _split(rest)
+    terms, residual = _terms_and_residual(rest)
     terms = Terms(*(_spread(term, sums.ndim, geometry) for term in terms))
     y = sums * (terms.w_scale * terms.x_scale) + terms.bias
     if residual is not None and residual.dtype in BYTES:
@@ -71,7 +72,7 @@ def _results(
 def _formula(
     x: jax.Array, w: jax.Array, *rest: jax.Array, geometry: Geometry, epilogue: Epilogue, dtype: Any
 ) -> list[jax.Array]:
-    terms, _ = _split(rest)
+    terms, _ = _terms_and_residual(rest)
     w = packed.unpack(w, x.shape[-1] // geometry.groups, terms.bias.shape[-1], geometry)
     x = centered(x, _spread(terms.x_zero_point, x.ndim, geometry))
     (sums,) = formulas.forward(x, w.astype(jnp.int32), geometry=geometry, epilogue=Epilogue())
@@ -104,12 +105,12 @@ def _jvp(
         (y,) = bind(*primals, epilogue=epilogue)
         return [y], [zero_tangent(y)]
     x, w, *rest = primals
-    terms, _ = _split(jax.lax.stop_gradient(rest))
+    terms, _ = _terms_and_residual(jax.lax.stop_gradient(rest))
     ones = jnp.ones_like(terms.w_scale), jnp.ones_like(terms.x_scale)
     bare = jnp.zeros_like(terms.bias), *ones, *terms[3:]
     (sums,) = bind(x, w, *bare, epilogue=Epilogue(bias=True))
     last = partial(finish, sums, geometry=geometry, activation=epilogue.activation, dtype=dtype)
-    y, dy = packed.jvp_of(last, rest, tangents[2:])
+    y, dy = jvp_of(last, rest, tangents[2:])
     return [y], [dy]
 
 

@@ -9,8 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mkl.core import arguments
-
-BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
+from jax_mkl.core.routing import BYTES
 
 
 def quantize(

@@ -20,11 +20,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax_mkl.core import compat
 from jax_mkl.core.activation import Activation
 from jax_mkl.core.backend import Backend
-from jax_mkl.core.custom_call import Shaped
+from jax_mkl.core.custom_call import Shaped, like
+from jax_mkl.core.derivatives import wanted
+from jax_mkl.core.routing import tangent_route
 from jax_mkl.ops.norm import channel_passes as passes
 from jax_mkl.ops.norm.channel_passes import Channels
 from jax_mkl.ops.norm.named_mean import NamedAxes
-from jax_mkl.ops.norm.rules import like, tangent_route, wanted
 
 Moments = tuple[jax.Array, jax.Array]
 

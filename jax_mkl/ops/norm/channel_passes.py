@@ -7,7 +7,8 @@ Full-size arrays are ``(*problems, *before, channels, *after)``, and statistics 
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,11 +16,12 @@ import jax.numpy as jnp
 
 from jax_mkl.core.activation import Activation
 from jax_mkl.core.arguments import accumulator
-from jax_mkl.core.custom_call import CustomCall, Shaped, nominal_shape
+from jax_mkl.core.backend import Backend
+from jax_mkl.core.custom_call import CustomCall, Shaped, like, nominal_shape
+from jax_mkl.core.derivatives import lax_derived_op
 from jax_mkl.core.primitive import Op
-from jax_mkl.core.routing import Declined, Route
+from jax_mkl.core.routing import Declined, Route, Run, dtype_refusal
 from jax_mkl.ops.norm import thresholds
-from jax_mkl.ops.norm.rules import Formula, dtype_refusal, lax_derived_op, like
 
 Average = Callable[[jax.Array], jax.Array]
 
@@ -164,7 +166,7 @@ def _attributes(
 
 def _pass(
     name: str,
-    formula: Formula,
+    formula: Run,
     results: Callable[..., Sequence[Shaped]],
     merge: Callable[[Sequence[jax.Array], tuple[int, ...]], list[jax.Array]] | None = None,
 ) -> Op:
@@ -180,10 +182,16 @@ def _pass(
         if refusal := dtype_refusal(x):
             return refusal
         whole = call(x, channels=channels, **params)
-        plain = Route(whole, whole.kernel(*operands), _objection(x, channels))
+        return Route(whole, whole.kernel(*operands), _objection(x, channels))
+
+    def split(
+        _: Op, __: int, x: Shaped, *, channels: Channels, backend: Backend, **params: Any
+    ) -> Run | None:
         if not channels.batch:
-            return plain
+            return None
         each = Channels(channels.before - channels.batch, channels.after)
+        if backend == "auto" and _objection(x, each):
+            return partial(formula, channels=channels, **params)
         batch = tuple(range(channels.problem_rank(x), each.problem_rank(x)))
 
         def by_example(*arrays: jax.Array) -> list[jax.Array]:
@@ -196,9 +204,9 @@ def _pass(
             outputs = call(x, channels=each, **params)(*repeated)
             return [*merge(outputs[:2], batch), *outputs[2:]] if merge else outputs
 
-        return replace(plain, sharded=Route(by_example, plain.kernel, _objection(x, each)))
+        return by_example
 
-    return channel_op(name, formula, results, route=route)
+    return channel_op(name, formula, results, route=route, split=split)
 
 
 def _objection(x: Shaped, channels: Channels) -> str | None:
@@ -209,7 +217,7 @@ def _objection(x: Shaped, channels: Channels) -> str | None:
 
 
 def channel_op(
-    name: str, formula: Formula, results: Callable[..., Sequence[Shaped]], **rules: Any
+    name: str, formula: Run, results: Callable[..., Sequence[Shaped]], **rules: Any
 ) -> Op:
     """An op whose first operand is full-size, and is all that ``results`` needs to see."""
 

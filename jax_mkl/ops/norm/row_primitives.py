@@ -7,7 +7,8 @@ since it finds them again while a row is in cache.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,19 +16,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from jax_mkl.core.custom_call import CustomCall, Shaped, nominal_shape
+from jax_mkl.core.backend import Backend
+from jax_mkl.core.custom_call import CustomCall, Shaped, like, nominal_shape
+from jax_mkl.core.derivatives import lax_derived_op, wanted
 from jax_mkl.core.primitive import Op, mapped_axis_first
-from jax_mkl.core.routing import Declined, Route
+from jax_mkl.core.routing import Declined, Route, Run, dtype_refusal, tangent_route
 from jax_mkl.ops.norm import thresholds
 from jax_mkl.ops.norm.rows import Rows
-from jax_mkl.ops.norm.rules import (
-    Formula,
-    dtype_refusal,
-    lax_derived_op,
-    like,
-    tangent_route,
-    wanted,
-)
 
 
 @dataclass(frozen=True)
@@ -103,7 +98,7 @@ def _backward_formula(
     return [dx.astype(x.dtype), (dy * unit).sum(shared), dy.sum(shared)]
 
 
-def _row_op(name: str, formula: Formula, full: int, sums: int = 0, **rules: Any) -> Op:
+def _row_op(name: str, formula: Run, full: int, sums: int = 0, **rules: Any) -> Op:
     """An op on ``full`` arrays like ``x``, then parameters. It gives one like ``x``, then sums."""
 
     def results(*operands: Shaped, norm: RowNorm) -> list[Shaped]:
@@ -122,47 +117,50 @@ def _row_op(name: str, formula: Formula, full: int, sums: int = 0, **rules: Any)
         moved = (jnp.moveaxis(array, 0, position) for array in arrays)
         return op(*moved, *operands[full:], norm=norm, **params), [position]
 
-    def route_with(operands: Sequence[Shaped], norm: RowNorm, *, by_example: bool) -> Route:
+    def route(*operands: Shaped, norm: RowNorm) -> Route | Declined:
         x, parameter, rows = operands[0], operands[-1], norm.rows
+        if refusal := dtype_refusal(x):
+            return refusal
         problems, flat = norm.problem_rank(parameter), rows.flat(x)
-        examples = tuple(range(problems, problems + by_example))
-        vectors = jax.ShapeDtypeStruct(
-            (*flat.shape[: problems + by_example], flat.shape[-1]), parameter.dtype
-        )
+        vectors = jax.ShapeDtypeStruct((*flat.shape[:problems], flat.shape[-1]), parameter.dtype)
         call = CustomCall(
             f"jax_mkl_{name}",
             [flat, *[vectors] * sums],
             {"centred": norm.centred, "epsilon": norm.epsilon},
-            batch_axes=problems + by_example,
+            batch_axes=problems,
         )
-
-        def as_vectors(array: jax.Array) -> jax.Array:
-            merged = array.reshape(*array.shape[:problems], flat.shape[-1])
-            return jnp.broadcast_to(jnp.expand_dims(merged, examples), vectors.shape)
 
         def run(*arrays: jax.Array) -> list[jax.Array]:
-            out, *totals = call(*map(rows.flatten, arrays[:full]), *map(as_vectors, arrays[full:]))
-            gradients = (total.sum(examples).reshape(parameter.shape) for total in totals)
-            return [rows.restore(out, x), *gradients]
+            parameters = (array.reshape(vectors.shape) for array in arrays[full:])
+            out, *totals = call(*map(rows.flatten, arrays[:full]), *parameters)
+            return [rows.restore(out, x), *(total.reshape(parameter.shape) for total in totals)]
 
-        objection = thresholds.row_objection(x, rows)
-        if by_example and not objection:
-            objection = thresholds.example_objection(
-                math.prod(nominal_shape(flat)[problems + 1 : -1])
-            )
-        return Route(
-            run, call.kernel(*[flat] * full, *[vectors] * (len(operands) - full)), objection
-        )
+        kernel = call.kernel(*[flat] * full, *[vectors] * (len(operands) - full))
+        return Route(run, kernel, thresholds.row_objection(x, rows))
 
-    def route(*operands: Shaped, norm: RowNorm) -> Route | Declined:
-        if refusal := dtype_refusal(operands[0]):
-            return refusal
-        plain = route_with(operands, norm, by_example=False)
-        if not norm.shared_axes(operands[0], operands[-1]):
-            return plain
-        return replace(plain, sharded=route_with(operands, norm, by_example=True))
+    def by_example(*arrays: jax.Array, norm: RowNorm, backend: Backend) -> Sequence[jax.Array]:
+        """With a copy of the parameters for each entry of the first axis that shares them."""
+        x, axis = arrays[0], norm.problem_rank(arrays[-1])
+        examples = (axis,) if axis < norm.rows.batch_rank(x) else ()
+        rows = math.prod(nominal_shape(norm.rows.flat(x))[axis + 1 : -1])
+        if examples and backend == "auto" and rows < thresholds.FEWEST_ROWS_PER_EXAMPLE:
+            return formula(*arrays, norm=norm)
+        shape = (*x.shape[: axis + len(examples)], *norm.rows.feature_shape(x))
+        copies = (jnp.broadcast_to(jnp.expand_dims(a, examples), shape) for a in arrays[full:])
+        operands = (*arrays[:full], *copies)
+        # To bind the op again would have it split again.
+        chosen = op.route(*operands, norm=norm)
+        assert isinstance(chosen, Route)
+        out, *totals = chosen.run(*operands)
+        return [out, *(total.sum(examples) for total in totals)]
 
-    description = {"results": results, "batch_axes": batch_axes, "batch": batch, "route": route}
+    description = {
+        "results": results,
+        "batch_axes": batch_axes,
+        "batch": batch,
+        "route": route,
+        "split": lambda *_, **params: partial(by_example, **params),
+    }
     op = lax_derived_op(name=name, formula=formula, **{**description, **rules})
     return op
 
@@ -187,6 +185,7 @@ _tangent = _row_op(
     full=2,
     route=tangent_route(_tangent_formula),
     transpose=_transpose,
+    split=None,
 )
 # (dy, x, scale) -> (dx, dscale, dbias)
 _backward = _row_op("row_norm_backward", _backward_formula, full=2, sums=2)

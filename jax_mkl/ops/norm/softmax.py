@@ -10,13 +10,13 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jax_mkl.core.arguments import Ints, accumulator, inexact, real_array
-from jax_mkl.core.custom_call import CustomCall, Shaped
+from jax_mkl.core.custom_call import CustomCall, Shaped, like
+from jax_mkl.core.derivatives import lax_derived_op
 from jax_mkl.core.primitive import Op
-from jax_mkl.core.routing import Declined, Route
+from jax_mkl.core.routing import Declined, Route, Run, dtype_refusal
 from jax_mkl.ops.norm import thresholds
 from jax_mkl.ops.norm.arguments import parse_axes
 from jax_mkl.ops.norm.rows import Rows
-from jax_mkl.ops.norm.rules import Formula, dtype_refusal, lax_derived_op, like
 
 
 def softmax(x: ArrayLike, axis: Ints | None = -1) -> jax.Array:
@@ -70,7 +70,7 @@ def _transpose(cotangents: Sequence[Any], _: Any, y: Any, **params: Any) -> list
     return [*_backward(*cotangents, y, **params), None]
 
 
-def _op(name: str, formula: Formula, **rules: Callable[..., Any]) -> Op:
+def _op(name: str, formula: Run, **rules: Callable[..., Any]) -> Op:
     return lax_derived_op(
         name=name,
         formula=formula,

@@ -2,7 +2,7 @@
 
 from jax_mkl.core import native
 from jax_mkl.core.custom_call import Shaped
-from jax_mkl.core.routing import element_count
+from jax_mkl.core.routing import element_count, size_objection
 from jax_mkl.ops.norm.rows import Rows
 
 _FEWEST_IN_ROWS = 8192
@@ -10,12 +10,8 @@ _FEWEST_IN_CHANNELS = 16384
 FEWEST_PER_CHANNEL = 16
 _SHORTEST_RUN = 16
 _LONG_ROW = 32768
-_FEWEST_ROWS_PER_EXAMPLE = 8
-
-
-def _size_objection(x: Shaped, fewest: int) -> str | None:
-    count = element_count(x)
-    return f"{count} elements do not pay for a call" if count < fewest else None
+# On several devices each example has its own copy of the parameters.
+FEWEST_ROWS_PER_EXAMPLE = 8
 
 
 def channel_objection(x: Shaped, runs: int, length: int) -> str | None:
@@ -24,7 +20,7 @@ def channel_objection(x: Shaped, runs: int, length: int) -> str | None:
         return f"{runs * length} elements do not pay for a channel's own statistics"
     if runs < length < _SHORTEST_RUN:
         return f"runs of {length} do not fill a vector, and {runs} are too few to lay side by side"
-    return _size_objection(x, _FEWEST_IN_CHANNELS)
+    return size_objection(x, _FEWEST_IN_CHANNELS)
 
 
 def row_objection(x: Shaped, rows: Rows, shortest: int = 4) -> str | None:
@@ -35,10 +31,4 @@ def row_objection(x: Shaped, rows: Rows, shortest: int = 4) -> str | None:
         return f"rows of {length} do not fill a vector"
     if length >= _LONG_ROW and element_count(x) < 2 * native.usable_cores() * length:
         return "the kernel gives each thread whole rows, and there are too few"
-    return _size_objection(x, _FEWEST_IN_ROWS)
-
-
-def example_objection(rows: int) -> str | None:
-    if rows < _FEWEST_ROWS_PER_EXAMPLE:
-        return f"in a sharded program, {rows} rows do not pay for an example's own parameters"
-    return None
+    return size_objection(x, _FEWEST_IN_ROWS)

@@ -18,11 +18,11 @@ from jax_mkl.core.arguments import (
     real_array,
 )
 from jax_mkl.core.dispatch import on_blocked
+from jax_mkl.core.routing import BYTES
 from jax_mkl.core.window import Window
 from jax_mkl.ops.pool.blocked import one_blocked
 from jax_mkl.ops.pool.formulas import LARGEST_BYTE_SUM, along, rounded_quotient
 from jax_mkl.ops.pool.geometry import Geometry, Reduction
-from jax_mkl.ops.pool.routes import BYTES
 from jax_mkl.ops.pool.sliding import pool
 
 

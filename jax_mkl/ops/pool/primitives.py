@@ -19,11 +19,10 @@ from jax_mkl.core.arguments import Layout, accumulator
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.primitive import Op, zero_tangent
-from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route
+from jax_mkl.core.routing import BYTES, KERNEL_FLOATS, Declined, Route
 from jax_mkl.ops.pool import formulas
 from jax_mkl.ops.pool.geometry import Geometry, Reduction
 from jax_mkl.ops.pool.routes import (
-    BYTES,
     independent_axes,
     plain_objection,
     pooling_route,

@@ -8,11 +8,9 @@ import numpy as np
 
 from jax_mkl.core.arguments import Layout
 from jax_mkl.core.custom_call import CustomCall, Shaped, nominal_shape
-from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route, element_count
+from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route, dtype_refusal, element_count
 from jax_mkl.ops.pool.formulas import stock_is_exact
 from jax_mkl.ops.pool.geometry import Geometry, Reduction
-
-BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 
 # Below this many elements XLA wins by fusing the op, or by compiling a loop around it whole.
 _TINY = 256
@@ -37,8 +35,8 @@ def pooling_route(
     dtypes: Sequence[np.dtype] = KERNEL_FLOATS,
     objection: str | None = None,
 ) -> Route | Declined:
-    if operands[0].dtype not in dtypes:
-        return Declined(f"there is no kernel for {operands[0].dtype}")
+    if refusal := dtype_refusal(operands[0], dtypes):
+        return refusal
     call = CustomCall(
         f"jax_mkl_{target}", results, attributes, batch_axes=independent_axes(operands[0], layout)
     )

@@ -6,12 +6,12 @@ from jax.typing import ArrayLike
 from jax_mkl.core.activation import ActivationLike, parse_activation
 from jax_mkl.core.arguments import Ints, flag, inexact, real_array
 from jax_mkl.core.dispatch import on_blocked
+from jax_mkl.core.routing import BYTES
 from jax_mkl.core.window import Padding
 from jax_mkl.ops.pool.blocked import one_blocked
 from jax_mkl.ops.pool.formulas import LARGEST_BYTE_SUM
 from jax_mkl.ops.pool.geometry import Geometry, Reduction, parse_geometry
 from jax_mkl.ops.pool.primitives import avg_pool_op, max_pool_op
-from jax_mkl.ops.pool.routes import BYTES
 
 
 def pool(

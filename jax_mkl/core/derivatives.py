@@ -1,4 +1,4 @@
-"""Rules that the normalisation ops share."""
+"""Derivative rules that JAX works out from a function."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,52 +8,42 @@ import jax
 from jax.interpreters import ad
 
 from jax_mkl.core.backend import Backend
-from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.primitive import Op
-from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route
-
-Formula = Callable[..., Sequence[jax.Array]]
+from jax_mkl.core.routing import Run
 
 
-def like(array: Shaped) -> Shaped:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+def of_some(
+    function: Callable[..., Any], operands: Sequence[Any], chosen: Sequence[int]
+) -> Callable[..., Any]:
+    """``function`` of the operands at the indices ``chosen``, with the others held fixed."""
+
+    def partly(*values: Any) -> Any:
+        given = dict(zip(chosen, values, strict=True))
+        return function(*(given.get(index, fixed) for index, fixed in enumerate(operands)))
+
+    return partly
 
 
-def dtype_refusal(array: Shaped) -> Declined | None:
-    if array.dtype in KERNEL_FLOATS:
-        return None
-    return Declined(f"the kernels take float32, bfloat16 and float16, not {array.dtype}")
-
-
-def tangent_route(formula: Formula) -> Callable[..., Route]:
-    """The route of an op that is there to be transposed, and runs only in forward mode."""
-    return lambda *_, **params: Route(
-        partial(formula, **params), "lax", "XLA fuses forward-mode tangents"
+def jvp_of(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """``jax.jvp`` that does no work for symbolic zeros."""
+    moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    return jax.jvp(
+        of_some(function, primals, moving),
+        [primals[index] for index in moving],
+        [tangents[index] for index in moving],
     )
 
 
-def lax_derived_op(*, formula: Formula, **description: Any) -> Op:
+def lax_derived_op(*, formula: Run, **description: Any) -> Op:
     """An op whose derivative and transpose, unless they are given, are those of its formula.
 
     Kernels cover the forward pass and the first gradient. This gives all that lies beyond.
     """
 
-    def of_some(operands: Sequence[Any], chosen: Sequence[int], params: Any) -> Formula:
-        def function(*values: Any) -> list[jax.Array]:
-            given = dict(zip(chosen, values, strict=True))
-            return list(formula(*(given.get(i, old) for i, old in enumerate(operands)), **params))
-
-        return function
-
     def jvp(
         primals: Sequence[Any], tangents: Sequence[Any], *, backend: Backend, **params: Any
     ) -> tuple[Sequence[Any], Sequence[Any]]:
-        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-        _, result_tangents = jax.jvp(
-            of_some(primals, moving, params),
-            [primals[i] for i in moving],
-            [tangents[i] for i in moving],
-        )
+        _, result_tangents = jvp_of(partial(formula, **params), primals, tangents)
         return op(*primals, backend=backend, **params), result_tangents
 
     def transpose(
@@ -61,7 +51,7 @@ def lax_derived_op(*, formula: Formula, **description: Any) -> Op:
     ) -> Sequence[Any]:
         linear = [i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
         zeros = [ad.instantiate_zeros(ad.Zero(operands[i].aval)) for i in linear]
-        _, pullback = jax.vjp(of_some(operands, linear, params), *zeros)
+        _, pullback = jax.vjp(of_some(partial(formula, **params), operands, linear), *zeros)
         found = dict(zip(linear, pullback(list(cotangents)), strict=True))
         return [found.get(i) for i in range(len(operands))]
 

@@ -99,6 +99,26 @@ def test_activations_are_those_of_jax_nn(onednn, name):
     np.testing.assert_allclose(dx, want_dx, atol=1e-5)
 
 
+@pytest.mark.parametrize("activation", [None, "relu", "leaky_relu"])
+@pytest.mark.parametrize("moving", ["x", "scale", "bias", "mean", "residual"])
+def test_a_frozen_batch_norm_has_the_tangent_of_lax_at_infinity(moving, activation):
+    x = np.float32([[INF, -INF, 3]])
+    point = {"x": x, "residual": np.ones_like(x)}
+    point |= {name: np.full(3, 2, np.float32) for name in ("scale", "bias", "mean")}
+
+    def ours(**arrays):
+        return jax_mkl.batch_norm(**arrays, var=4.0, epsilon=0, activation=activation)[0]
+
+    def stock(x, scale, bias, mean, residual):
+        return getattr(jax.nn, activation or "identity")((x - mean) / 2 * scale + bias + residual)
+
+    def tangent(op):
+        start = point[moving]
+        return jax.jvp(lambda a: op(**point | {moving: a}), [start], [np.ones_like(start)])[1]
+
+    np.testing.assert_allclose(tangent(ours), tangent(stock), rtol=1e-6)
+
+
 def test_a_half_output_that_rounds_to_a_bound_keeps_its_gradient(backend):
     def function(residual):
         x = jnp.full((1, 1), 6, jnp.bfloat16)

@@ -119,6 +119,8 @@ def _normalize_jvp(norm: ChannelNorm, primals: Any, tangents: Any) -> Any:
         dmean, dvar = total, 2 * weighted
     constant = _value(dbias, bias) - gain * dmean
     slope = inverse_spread * (_value(dscale, scale) - gain * inverse_spread / 2 * dvar)
+    # A slope of zero must be left out: times an infinite x it would be NaN.
+    with_slope = not given or not all(isinstance(t, SymbolicZero) for t in (dscale, dgiven[1]))
 
     from_output = keeps_g and _shows_in_output(activation, y)
     extra = [y if from_output else residual] if keeps_g and residual is not None else []
@@ -128,6 +130,7 @@ def _normalize_jvp(norm: ChannelNorm, primals: Any, tangents: Any) -> Any:
         "activation": activation,
         "keeps_g": keeps_g,
         "from_output": from_output,
+        "with_slope": with_slope,
     }
     (dy,) = _close_tangent(term, constant, slope, *point, *extra, **options, **shared)
     return (y, mean, var), (dy, dmean, dvar)
@@ -172,18 +175,23 @@ def _close_formula(
     *rest: jax.Array,
     channels: Channels,
     keeps_g: bool,
+    with_slope: bool,
     **params: Any,
 ) -> list[jax.Array]:
     centred = channels.centre(x, mean)
     term = term.astype(mean.dtype)
-    change = channels.spread(constant, x) + channels.spread(slope, x) * centred
+    change = channels.spread(constant, x)
+    if with_slope:
+        change += channels.spread(slope, x) * centred
     change = passes.through_activation(
         term + change if keeps_g else change, centred, *rest, channels=channels, **params
     )
     return [(change if keeps_g else term + change).astype(x.dtype)]
 
 
-def _close_transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+def _close_transpose(
+    cotangents: Sequence[Any], *operands: Any, with_slope: bool, **params: Any
+) -> list[Any]:
     (dy,) = cotangents
     total, weighted, *g = passes.grad_sums(dy, *operands[3:], **params)
     return wanted(operands, [g[0] if g else dy, total, weighted])

@@ -1,7 +1,6 @@
 """The activation that an op applies last."""
 
 import math
-import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mkl.core.arguments import is_sequence
+from jax_mkl.core.arguments import as_float, is_real_number, is_sequence
 
 ActivationLike: TypeAlias = str | Sequence[float] | np.ndarray | None
 
@@ -88,29 +87,19 @@ def parse_activation(
         if activation.lower() in _FUNCTIONS:
             return Activation(activation.lower())
         return _representable(op, activation, *_CLAMPS[activation.lower()], dtype)
-    if not is_sequence(activation) or len(activation) != 2 or not all(map(_is_real, activation)):
+    if (
+        not is_sequence(activation)
+        or len(activation) != 2
+        or not all(map(is_real_number, activation))
+    ):
         raise ValueError(
             f"{op}: activation must be None, a (low, high) pair of numbers or one of "
             f"{', '.join(map(repr, names))}, got {activation!r}"
         )
-    low, high = map(_as_float, activation)
+    low, high = map(as_float, activation)
     if not low <= high or low == math.inf or high == -math.inf:
         raise ValueError(f"{op}: activation must have low <= high, got {activation!r}")
     return _representable(op, activation, low, high, dtype)
-
-
-def _as_float(bound: Any) -> float:
-    try:
-        return float(bound)
-    except OverflowError:
-        return math.inf if bound > 0 else -math.inf
-
-
-def _is_real(bound: Any) -> bool:
-    if isinstance(bound, jax.Array | np.ndarray | np.generic):
-        concrete = not isinstance(bound, jax.core.Tracer)
-        return concrete and bound.ndim == 0 and np.can_cast(bound.dtype, np.float64)
-    return isinstance(bound, numbers.Real)
 
 
 def _representable(op: str, activation: Any, low: float, high: float, dtype: Any) -> Activation:

@@ -3,6 +3,8 @@
 Each function takes the name of the public op, for its error messages.
 """
 
+import math
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mkl.core.blocked import Blocked
+from jax_mkl.core.blocked import Blocked, is_real_dtype
 
 Ints: TypeAlias = int | Sequence[int] | np.ndarray
 
@@ -33,19 +35,23 @@ def real_array(op: str, name: str, value: Any) -> jax.Array:
         hasattr(value, hook) for hook in ("__jax_array__", "__array__")
     ):
         raise TypeError(f"{op}: {name} must be an array, got a {type(value).__name__}")
-    dtype = getattr(value, "dtype", None)
-    if isinstance(value, jax.Array | np.ndarray | np.generic) and not any(
-        jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)
-    ):
-        raise TypeError(f"{op}: {name} must have a real dtype, got {dtype}")
-    return jnp.asarray(value)
+    if isinstance(value, jax.Array | np.ndarray | np.generic) and not is_real_dtype(value.dtype):
+        raise TypeError(f"{op}: {name} must have a real dtype, got {value.dtype}")
+    try:
+        return jnp.asarray(value)
+    except OverflowError:
+        raise ValueError(f"{op}: {name} is too large for JAX's integers, got {value!r}") from None
+
+
+def float_dtype(dtype: Any) -> np.dtype:
+    """For integers and booleans, the float type that ``jnp.mean`` would give."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.dtype(dtype)
+    return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
 
 
 def inexact(x: jax.Array) -> jax.Array:
-    """Integers and booleans as the float type that ``jnp.mean`` would give."""
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        return x
-    return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
+    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float_dtype(x.dtype))
 
 
 def accumulator(dtype: Any) -> np.dtype:
@@ -68,6 +74,29 @@ def flag(op: str, name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_ | int) or value not in (0, 1):
         raise TypeError(f"{op}: {name} must be True or False, got {value!r}")
     return bool(value)
+
+
+def is_real_number(value: Any) -> bool:
+    """Whether it is one number, and not traced."""
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        concrete = not isinstance(value, jax.core.Tracer)
+        return concrete and value.ndim == 0 and np.can_cast(value.dtype, np.float64)
+    return isinstance(value, numbers.Real)
+
+
+def as_float(number: Any) -> float:
+    """Infinite for an integer that no float holds."""
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
+
+
+def static(op: str, name: str, value: Any) -> Any:
+    """``value``, but a JAX array as NumPy's: to index it inside ``jit`` would give tracers."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{op}: {name} cannot be traced: make it static, got {value!r}")
+    return np.asarray(value) if isinstance(value, jax.Array) else value
 
 
 def is_sequence(value: Any) -> bool:
@@ -102,6 +131,19 @@ def per_axis(op: str, name: str, value: Any, count: int, minimum: int = 1) -> tu
             f"axes, got {value!r}"
         )
     return tuple(integer(op, name, entry, minimum, within=value) for entry in entries)
+
+
+def parse_axes(op: str, axis: Any, shape: Sequence[int]) -> tuple[int, ...]:
+    """Ascending, and counted from the end so that more leading axes leave them as they are."""
+    rank = len(shape)
+    given = range(rank) if axis is None else static(op, "axis", axis)
+    entries = given if is_sequence(given) else [given]
+    axes = [integer(op, "axis", entry, -LARGEST, within=axis) for entry in entries]
+    if not all(-rank <= entry < rank for entry in axes):
+        raise ValueError(f"{op}: axis={axis!r} is out of range for an input of shape {shape}")
+    if len({entry % rank for entry in axes}) != len(axes):
+        raise ValueError(f"{op}: axis={axis!r} repeats an axis of an input of shape {shape}")
+    return tuple(sorted(entry % rank - rank for entry in axes))
 
 
 def parse_shape(op: str, name: str, value: Any) -> tuple[Any, ...]:

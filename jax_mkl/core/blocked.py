@@ -221,14 +221,16 @@ def batch_shape(x: Blocked, op: str = "Blocked") -> tuple[int, ...]:
     return shape[: len(shape) - len(expected)]
 
 
+def is_real_dtype(dtype: Any) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
+
+
 def channel_blocks(op: str, name: str, x: Blocked) -> tuple[jax.Array, ChannelBlocks]:
     """The checked data and arrangement of an argument that must not be packed weights."""
     blocks = arrangement_of(x)
     if not isinstance(blocks, ChannelBlocks):
         raise TypeError(f"{op}: {name} cannot be packed weights, got {x!r}: use to_plain({name})")
-    if not isinstance(x.data, jax.Array | np.ndarray) or not any(
-        jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)
-    ):
+    if not isinstance(x.data, jax.Array | np.ndarray) or not is_real_dtype(x.dtype):
         raise TypeError(f"{op}: {name} must hold an array of a real dtype, got {x!r}")
     batch_shape(x, op)
     return jnp.asarray(x.data), blocks

@@ -37,6 +37,8 @@ REFUSED = [
     (lambda: reduce_min(X[:, :0], 1), "is empty, which needs initial"),
     (lambda: reduce_min(X, initial=np.ones(2)), "initial must be a scalar"),
     (lambda: reduce_min(X.astype(np.int8), initial=300), "initial must be a value of int8"),
+    (lambda: reduce_min(X, initial=10**400), "reduce_min: initial is too large"),
+    (lambda: add(X, -(2**64)), "add: y is too large .* got -18446744073709551616"),
     (lambda: reduce_min(X, 0, "yes"), "keepdims must be True or False"),
     (lambda: reduce_min(X * 1j), "x must have a real dtype"),
     (lambda: add(X, X[..., :2]), r"add: .*broadcast.*\(2, 3, 4, 2\)"),

@@ -50,6 +50,8 @@ def test_the_gradient_of_a_scale():
         ({"axis": 2}, "axis must be from -2 to 1"),
         ({"zero_point": 0.5}, "zero_point must be an integer"),
         ({"zero_point": 2**40}, "zero_point must be from -128 to 127"),
+        ({"zero_point": 10**400}, "zero_point must be from -128 to 127"),
+        ({"scale": 10**400}, "scale must be positive and finite"),
     ],
 )
 def test_wrong_arguments(function, wrong, message):

@@ -32,6 +32,8 @@ X = normal(0, (2, 3, 4))
             ValueError,
             "epsilon must be finite and not negative, got -1",
         ),
+        (batch_norm, {"epsilon": 10**400}, ValueError, "epsilon must be finite"),
+        (batch_norm, {"scale": 10**400}, ValueError, "scale is too large for JAX's integers"),
         (batch_norm, {"epsilon": "1"}, TypeError, "epsilon must be a number, got '1'"),
         (batch_norm, {"activation": "step"}, ValueError, "got 'step'"),
         (batch_norm, {"axis_name": "n"}, ValueError, "axis_name must name axes"),
@@ -42,7 +44,7 @@ X = normal(0, (2, 3, 4))
         (group_norm, {"num_groups": 2.0}, TypeError, "num_groups must be made of integers"),
         (group_norm, {"num_groups": 2, "scale": np.ones(2)}, ValueError, "got (2,)"),
         (layer_norm, {"axis": 3}, ValueError, "axis=3 is out of range"),
-        (layer_norm, {"axis": (2, -1)}, ValueError, "none twice, got (2, -1)"),
+        (layer_norm, {"axis": (2, -1)}, ValueError, "axis=(2, -1) repeats an axis"),
         (layer_norm, {"axis": 1, "scale": np.ones(4)}, ValueError, "must have shape (3,)"),
         (rms_norm, {"epsilon": np.nan}, ValueError, "got nan"),
         (rms_norm, {"x": X * 1j}, TypeError, "x must have a real dtype"),
@@ -53,6 +55,12 @@ X = normal(0, (2, 3, 4))
 def test_bad_arguments(op, options, error, message):
     with pytest.raises(error, match=f"^{op.__name__}: .*{re.escape(message)}"):
         op(**{"x": X, **options})
+
+
+def test_axes_may_be_a_concrete_jax_array_inside_jit():
+    axes = jnp.array([1, 2])
+    y = jax.jit(lambda x: layer_norm(x, axis=axes))(X)
+    assert_close(y, oracle.Norm(X, (1, 2), 1, 0, epsilon=1e-6).y)
 
 
 def test_a_traced_epsilon_is_refused():

@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_mkl.core import sharding
-from jax_mkl.core.arguments import LARGEST, Ints, flag, integer, is_sequence, real_array
+from jax_mkl.core.arguments import Ints, flag, parse_axes, real_array
 from jax_mkl.ops.extrema.primitives import Axes, extreme_op
 
 Axis: TypeAlias = Ints | jax.Array | None
@@ -50,25 +50,6 @@ def reduce_max(
     return _reduce("reduce_max", x, axis, keepdims, initial, largest=True)
 
 
-def _parse_axes(op: str, axis: Any, shape: tuple[int, ...]) -> Axes:
-    rank = len(shape)
-    if axis is None:
-        return tuple(range(-rank, 0))
-    if isinstance(axis, jax.core.Tracer):
-        raise TypeError(f"{op}: axis cannot be traced: make it static, got {axis!r}")
-    # Indexing a JAX array inside `jit` would give tracers.
-    given = np.asarray(axis) if isinstance(axis, jax.Array) else axis
-    axes = []
-    for entry in given if is_sequence(given) else [given]:
-        number = integer(op, "axis", entry, -LARGEST, within=axis)
-        if not -rank <= number < rank:
-            raise ValueError(f"{op}: axis={axis!r} is out of range for an input of shape {shape}")
-        if number % rank - rank in axes:
-            raise ValueError(f"{op}: axis={axis!r} repeats an axis of an input of shape {shape}")
-        axes.append(number % rank - rank)
-    return tuple(sorted(axes))
-
-
 def _parse_initial(op: str, initial: Any, dtype: np.dtype) -> jax.Array:
     if isinstance(initial, int | float) and jnp.issubdtype(dtype, jnp.integer):
         if not jnp.iinfo(dtype).min <= initial <= jnp.iinfo(dtype).max:
@@ -92,7 +73,7 @@ def _extreme(x: jax.Array, axes: Axes, largest: bool) -> jax.Array:
 
 def _reduce(op: str, x: Any, axis: Any, keepdims: Any, initial: Any, *, largest: bool) -> jax.Array:
     x = real_array(op, "x", x)
-    axes = _parse_axes(op, axis, x.shape)
+    axes = parse_axes(op, axis, x.shape)
     keepdims = flag(op, "keepdims", keepdims)
     start = None if initial is None else _parse_initial(op, initial, x.dtype)
     if any(x.shape[index] == 0 for index in axes):

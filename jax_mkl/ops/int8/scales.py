@@ -92,7 +92,7 @@ def byte_array(op: str, name: str, value: Any) -> jax.Array:
 
 def parse_scale(op: str, name: str, value: Any, count: int | None = None) -> Any:
     """One float32, or ``count`` of them. Only concrete values can be checked."""
-    array = _numbers(op, name, value, count)
+    array = _numbers(op, name, arguments.as_float(value) if type(value) is int else value, count)
     if isinstance(array, np.ndarray):
         wide, limits = array.astype(np.float64), np.finfo(np.float32)
         if not np.all((wide >= limits.tiny) & (wide <= limits.max)):
@@ -103,7 +103,7 @@ def parse_scale(op: str, name: str, value: Any, count: int | None = None) -> Any
 def parse_zero_point(op: str, name: str, value: Any, dtype: Any, count: int | None = None) -> Any:
     """One int32, or ``count`` of them. Only concrete values can be checked."""
     array = _numbers(op, name, value, count)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
+    if type(value) is not int and not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{op}: {name} must be an integer, got {value!r}")
     least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
     if isinstance(array, np.ndarray) and not np.all((array >= least) & (array <= most)):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_mkl.core.arguments import integer, is_sequence, real_array
+from jax_mkl.core.arguments import integer, is_sequence, real_array, static
 from jax_mkl.core.blocked import Blocked, batch_shape, channel_blocks
 from jax_mkl.core.dispatch import on_blocked
 from jax_mkl.ops.layout.move import Shape, Side, move, slice_op
@@ -17,18 +17,16 @@ Indices: TypeAlias = Sequence[int] | np.ndarray | jax.Array
 
 
 def _entries(name: str, value: Any, shape: Shape, minimum: int) -> list[Any]:
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"slice: {name} cannot be traced: make it static, got {value!r}")
-    if not is_sequence(value) or len(value) != len(shape):
+    entries = static("slice", name, value)
+    if not is_sequence(entries) or len(entries) != len(shape):
         raise ValueError(
             f"slice: {name} must have one entry for each axis of shape {shape}, got {value!r}"
         )
-    # Indexing a JAX array inside `jit` would give tracers.
     return [
         entry
         if jax.export.is_symbolic_dim(entry)
         else integer("slice", name, entry, minimum, 2**63 - 1, within=value)
-        for entry in (np.asarray(value) if isinstance(value, jax.Array) else value)
+        for entry in entries
     ]
 
 

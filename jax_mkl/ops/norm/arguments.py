@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import numbers
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,34 +9,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mkl.core.arguments import LARGEST, integer, is_sequence, real_array
+from jax_mkl.core.arguments import (
+    as_float,
+    float_dtype,
+    is_real_number,
+    parse_axes,
+    real_array,
+    static,
+)
 from jax_mkl.core.custom_call import Shaped
+from jax_mkl.ops.norm.rows import Rows
 
 
 def parse_epsilon(op: str, epsilon: Any) -> float:
-    if isinstance(epsilon, jax.core.Tracer):
-        raise TypeError(f"{op}: epsilon cannot be traced: make it static, got {epsilon!r}")
-    is_scalar_array = isinstance(epsilon, jax.Array | np.ndarray | np.generic) and (
-        epsilon.ndim == 0 and np.can_cast(epsilon.dtype, np.float64)
-    )
-    if not is_scalar_array and not isinstance(epsilon, numbers.Real):
+    if not is_real_number(static(op, "epsilon", epsilon)):
         raise TypeError(f"{op}: epsilon must be a number, got {epsilon!r}")
-    if not 0 <= float(epsilon) < math.inf:
+    if not 0 <= as_float(epsilon) < math.inf:
         raise ValueError(f"{op}: epsilon must be finite and not negative, got {epsilon!r}")
     return float(epsilon)
 
 
-def parse_axes(op: str, axis: Any, shape: Sequence[int]) -> tuple[int, ...]:
-    """Ascending, and counted from the end so that more leading axes leave them as they are."""
-    rank = len(shape)
-    entries = range(rank) if axis is None else axis if is_sequence(axis) else [axis]
-    given = [integer(op, "axis", entry, -LARGEST, within=axis) for entry in entries]
-    if not all(-rank <= entry < rank for entry in given):
-        raise ValueError(f"{op}: axis={axis!r} is out of range for an input of shape {shape}")
-    axes = sorted({entry % rank - rank for entry in given})
-    if not axes or len(axes) != len(given):
-        raise ValueError(f"{op}: axis must name at least one axis and none twice, got {axis!r}")
-    return tuple(axes)
+def parse_rows(op: str, axis: Any, shape: Sequence[int]) -> Rows:
+    axes = parse_axes(op, axis, shape)
+    if not axes:
+        raise ValueError(f"{op}: axis must name at least one axis, got {axis!r}")
+    return Rows(axes)
 
 
 def parse_axis_names(op: str, axis_name: Any) -> tuple[Hashable, ...]:
@@ -76,10 +72,7 @@ def optional_array(
 def result_dtype(op: str, dtype: Any, *arrays: jax.Array | None) -> np.dtype:
     """``dtype`` if there is one, and otherwise the float type that the arrays promote to."""
     if dtype is None:
-        promoted = jnp.result_type(*(array for array in arrays if array is not None))
-        if jnp.issubdtype(promoted, jnp.floating):
-            return np.dtype(promoted)
-        return np.dtype(np.float64 if promoted.itemsize == 8 else np.float32)
+        return float_dtype(jnp.result_type(*(array for array in arrays if array is not None)))
     try:
         is_float = jnp.issubdtype(dtype, jnp.floating)
     except TypeError:

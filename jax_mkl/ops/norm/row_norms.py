@@ -10,7 +10,6 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_mkl.core.arguments import Ints, accumulator, real_array
 from jax_mkl.ops.norm import arguments
 from jax_mkl.ops.norm.row_primitives import RowNorm, row_norm
-from jax_mkl.ops.norm.rows import Rows
 
 
 def layer_norm(
@@ -63,7 +62,7 @@ def _checked(
     op: str, x: Any, scale: Any, bias: Any, epsilon: Any, axis: Any, dtype: Any, *, centred: bool
 ) -> jax.Array:
     x = real_array(op, "x", x)
-    rows = Rows(arguments.parse_axes(op, axis, x.shape))
+    rows = arguments.parse_rows(op, axis, x.shape)
     scale = arguments.optional_array(op, "scale", scale, rows.feature_shape(x), x)
     bias = arguments.optional_array(op, "bias", bias, rows.feature_shape(x), x)
     norm = RowNorm(rows, arguments.parse_epsilon(op, epsilon), centred)

@@ -15,7 +15,7 @@ from jax_mkl.core.derivatives import lax_derived_op
 from jax_mkl.core.primitive import Op
 from jax_mkl.core.routing import Declined, Route, Run, dtype_refusal
 from jax_mkl.ops.norm import thresholds
-from jax_mkl.ops.norm.arguments import parse_axes
+from jax_mkl.ops.norm.arguments import parse_rows
 from jax_mkl.ops.norm.rows import Rows
 
 
@@ -32,7 +32,7 @@ def softmax(x: ArrayLike, axis: Ints | None = -1) -> jax.Array:
         [0.5, 0.5, 0.0]
     """
     x = inexact(real_array("softmax", "x", x))
-    return _softmax(x, rows=Rows(parse_axes("softmax", axis, x.shape)))[0]
+    return _softmax(x, rows=parse_rows("softmax", axis, x.shape))[0]
 
 
 def _formula(x: jax.Array, *, rows: Rows) -> list[jax.Array]:

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "kernels/add/loops.h"
-#include "runtime/errors.h"
+#include "runtime/checks.h"
 #include "runtime/memory.h"
 #include "runtime/target.h"
 
@@ -53,8 +53,7 @@ class Add {
     }
     Require(broadcasts, "the operands must be of the result's rank and broadcast to it, got ", x_,
             ", ", y_, " and ", sum_);
-    clamp_ = call.Floats("clamp", 2);
-    Require(clamp_[0] <= clamp_[1], "the clamp must have low <= high");
+    clamp_ = ParseClamp(call);
   }
 
   std::string Name() const { return LoopsName(); }

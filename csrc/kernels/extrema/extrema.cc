@@ -1,7 +1,7 @@
 // The targets of reduce_min and reduce_max. A result keeps the reduced axes, with size 1, so the
 // shapes say which they are.
 #include "kernels/extrema/loops.h"
-#include "runtime/errors.h"
+#include "runtime/checks.h"
 #include "runtime/memory.h"
 #include "runtime/target.h"
 
@@ -29,8 +29,7 @@ void RequireReduced(const Array& x, const Array& y) {
 void RequireCountsFor(const Array& y, const Array& counts, const char* name) {
   Require(IsFloat(y.dtype) || y.dtype == DType::kF64, "with ", name, " x must be floats, got ",
           y.dtype);
-  Require(counts.dtype == CountType(y.dtype) && counts.SameShape(y), name, " must be ",
-          CountType(y.dtype), " and shaped like ", y, ", got ", counts);
+  RequireLike(name, counts, {CountType(y.dtype), y.dims});
 }
 
 // Enough rows for a few whole vectors, unless folding them back would be most of the work.
@@ -73,8 +72,7 @@ class Tiling {
  public:
   Tiling(const Problem& problem, int threads)
       : problem_(problem), rows_(problem.matrices.count * problem.rows) {
-    across_ = CeilDiv(problem.columns, kWidestTile);
-    width_ = std::min(problem.columns, RoundUp(CeilDiv(problem.columns, across_), 64));
+    width_ = std::min(problem.columns, RoundUp(EvenPart(problem.columns, kWidestTile), 64));
     across_ = CeilDiv(problem.columns, width_);
     groups_ = CeilDiv(kTaskSize, rows_ * width_);
     down_ = CeilDiv(problem.groups.count, groups_);
@@ -90,17 +88,14 @@ class Tiling {
   void For(const Threads& threads, const Body& body) const {
     threads.For(down_ * parts() * across_, [&](int64_t task, int) {
       const int64_t part = task / across_ % parts();
-      body(Tile{Nth(task / (across_ * parts()), groups_, problem_.groups.count),
-                Nth(part, height_, rows_), Nth(task % across_, width_, problem_.columns)},
+      body(Tile{Range::Piece(problem_.groups.count, groups_, task / (across_ * parts())),
+                Range::Piece(rows_, height_, part),
+                Range::Piece(problem_.columns, width_, task % across_)},
            part);
     });
   }
 
  private:
-  static Range Nth(int64_t index, int64_t size, int64_t end) {
-    return {index * size, std::min((index + 1) * size, end)};
-  }
-
   const Problem& problem_;
   int64_t rows_, groups_, height_, width_, down_, across_;
 };
@@ -162,7 +157,7 @@ class ExtremeBackward {
     call.RequireCounts(3, 1);
     RequireReduced(x_, y_);
     RequireCountsFor(y_, call.Operand(0), "shares");
-    Require(dx_.dtype == x_.dtype && dx_.SameShape(x_), "dx must be ", x_, ", got ", dx_);
+    RequireLike("dx", dx_, x_);
   }
 
   std::string Name() const { return LoopsName(); }

@@ -7,6 +7,7 @@
 
 #include "runtime/array.h"
 #include "runtime/isa.h"
+#include "runtime/range.h"
 
 namespace jax_mkl::extrema {
 
@@ -46,11 +47,6 @@ struct Problem {
 
 // The most columns in a tile, folded rows included.
 inline constexpr int64_t kWidestTile = 2048;
-
-struct Range {
-  int64_t begin, end;
-  int64_t size() const { return end - begin; }
-};
 
 // Rows are counted through all of a group's matrices. With a fold, a tile has all the columns.
 struct Tile {

@@ -8,6 +8,7 @@
 #include "kernels/norm/checks.h"
 #include "kernels/norm/tiling.h"
 #include "runtime/memory.h"
+#include "runtime/range.h"
 #include "runtime/target.h"
 
 namespace jax_mkl::norm {
@@ -70,7 +71,7 @@ class Pass {
     });
     constexpr int64_t kBlock = 64;
     threads.ForBytes(chunks * chunk_bytes).For(CeilDiv(count, kBlock), [&](int64_t block, int) {
-      const int64_t begin = block * kBlock, end = std::min(count, begin + kBlock);
+      const auto [begin, end] = Range::Piece(count, kBlock, block);
       double* totals = partial.get<double>();
       for (int64_t chunk = 1; chunk < chunks; ++chunk) {
         const double* sums = partial.get<double>(chunk);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/norm/sweep_simd.h"
+#include "kernels/norm/sums_simd.h"
 #include "runtime/activation_simd.h"
 
 namespace jax_mkl::norm {
@@ -146,7 +146,7 @@ constexpr int64_t kShiftElements = 64;
 template <class T>
 void BandMoments(const ChannelShape& shape, const Tile& tile, const T* x, const float* origins) {
   const Band band(shape, tile);
-  const int64_t ahead = Lookahead(shape, tile);
+  const int64_t ahead = Lookahead(shape, tile) * sizeof(T);
   float* shifts = tile.columns + kMostColumns;
   const int64_t lines = std::min(kShiftLines, tile.rows / tile.fold);
   ForVectors(band.width, [&](int64_t column, int count) JAX_MKL_INLINE_LAMBDA {
@@ -158,7 +158,7 @@ void BandMoments(const ChannelShape& shape, const Tile& tile, const T* x, const 
   });
   SweepBand<2>(band, tile, Pointers<1>{shifts},
                [=](int64_t at, int count, Vectors<1> shift) JAX_MKL_INLINE_LAMBDA {
-                 PrefetchElement(x, at + ahead);
+                 Prefetch(x + at, ahead);
                  const F32 shifted = Load(x + at, count) - shift[0];
                  return Vectors<2>{shifted, shifted * shifted};
                });
@@ -173,7 +173,7 @@ template <class T>
 void RunMoments(const ChannelShape& shape, const Tile& tile, const T* x, const float* origins) {
   const int64_t few = std::min(kShiftElements, tile.inner);
   const float share = 1.0f / few;
-  const int64_t ahead = Lookahead(shape, tile);
+  const int64_t ahead = Lookahead(shape, tile) * sizeof(T);
   ForRuns(shape, tile, [&](int64_t channel, int64_t run) JAX_MKL_INLINE_LAMBDA {
     const auto [head] = Sums<1>(few, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
       return Vectors<1>{Load(x + run + at, count)};
@@ -181,7 +181,7 @@ void RunMoments(const ChannelShape& shape, const Tile& tile, const T* x, const f
     const F32 shift = FiniteOrZero(Splat(head * share));
     const auto [sum, squares] =
         Sums<2>(tile.inner, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
-          PrefetchElement(x, run + at + ahead);
+          Prefetch(x + run + at, ahead);
           const F32 shifted = Load(x + run + at, count) - shift;
           return Vectors<2>{shifted, shifted * shifted};
         });
@@ -225,8 +225,8 @@ void ChannelLoops<kSet>::Moments(const ChannelArrays& arrays, const Tile& tile, 
 
 template <Isa kSet>
 void ChannelLoops<kSet>::Affine(const ChannelArrays& arrays, const Tile& tile) {
-  const int64_t ahead = Lookahead(arrays.shape, tile);
   WithFloatType(arrays.dtype, [&]<class T>(T) {
+    const int64_t ahead = Lookahead(arrays.shape, tile) * sizeof(T);
     const T* x = static_cast<const T*>(arrays.x);
     const T* residual = static_cast<const T*>(arrays.residual);
     T* y = static_cast<T*>(arrays.out);
@@ -234,10 +234,10 @@ void ChannelLoops<kSet>::Affine(const ChannelArrays& arrays, const Tile& tile) {
       Sweep<0>(arrays.shape, tile, Pointers<3>{arrays.mean, arrays.gain, arrays.bias},
                [=](int64_t at, int count, Vectors<3> coefficients) JAX_MKL_INLINE_LAMBDA {
                  const auto [mean, gain, bias] = coefficients;
-                 PrefetchElement(x, at + ahead);
+                 Prefetch(x + at, ahead);
                  F32 input = Scaled(Load(x + at, count) - mean, gain, bias);
                  if (residual) input += Load(residual + at, count);
-                 PrefetchElement(y, at + ahead);
+                 Prefetch(y + at, ahead);
                  Store(y + at, function(input), count);
                  return Vectors<0>{};
                });
@@ -247,8 +247,8 @@ void ChannelLoops<kSet>::Affine(const ChannelArrays& arrays, const Tile& tile) {
 
 template <Isa kSet>
 void ChannelLoops<kSet>::GradSums(const ChannelArrays& arrays, const Tile& tile) {
-  const int64_t ahead = Lookahead(arrays.shape, tile);
   WithFloatType(arrays.dtype, [&]<class T>(T) {
+    const int64_t ahead = Lookahead(arrays.shape, tile) * sizeof(T);
     const T* x = static_cast<const T*>(arrays.x);
     const T* dy = static_cast<const T*>(arrays.dy);
     const T* residual = static_cast<const T*>(arrays.residual);
@@ -258,9 +258,9 @@ void ChannelLoops<kSet>::GradSums(const ChannelArrays& arrays, const Tile& tile)
       Sweep<2>(arrays.shape, tile, Pointers<3>{arrays.mean, arrays.gain, arrays.bias},
                [=](int64_t at, int count, Vectors<3> coefficients) JAX_MKL_INLINE_LAMBDA {
                  const auto [mean, gain, bias] = coefficients;
-                 PrefetchElement(x, at + ahead);
-                 PrefetchElement(dy, at + ahead);
-                 if (y) PrefetchElement(y, at + ahead);
+                 Prefetch(x + at, ahead);
+                 Prefetch(dy + at, ahead);
+                 if (y) Prefetch(y + at, ahead);
                  const F32 centred = Load(x + at, count) - mean;
                  F32 input = y ? Load(y + at, count) : Scaled(centred, gain, bias);
                  if (residual) input += Load(residual + at, count);
@@ -274,8 +274,8 @@ void ChannelLoops<kSet>::GradSums(const ChannelArrays& arrays, const Tile& tile)
 
 template <Isa kSet>
 void ChannelLoops<kSet>::InputGrad(const ChannelArrays& arrays, const Tile& tile) {
-  const int64_t ahead = Lookahead(arrays.shape, tile);
   WithFloatType(arrays.dtype, [&]<class T>(T) {
+    const int64_t ahead = Lookahead(arrays.shape, tile) * sizeof(T);
     const T* x = static_cast<const T*>(arrays.x);
     const T* dy = static_cast<const T*>(arrays.dy);
     T* dx = static_cast<T*>(arrays.out);
@@ -287,11 +287,11 @@ void ChannelLoops<kSet>::InputGrad(const ChannelArrays& arrays, const Tile& tile
     Sweep<0>(arrays.shape, tile, pointers,
              [=](int64_t at, int count, Vectors<5> coefficients) JAX_MKL_INLINE_LAMBDA {
                const auto [mean, gain, bias, constant, slope] = coefficients;
-               PrefetchElement(x, at + ahead);
-               PrefetchElement(dy, at + ahead);
+               Prefetch(x + at, ahead);
+               Prefetch(dy + at, ahead);
                const F32 centred = Load(x + at, count) - mean;
                const F32 g = clamp.Backward(Scaled(centred, gain, bias), Load(dy + at, count));
-               PrefetchElement(dx, at + ahead);
+               Prefetch(dx + at, ahead);
                Store(dx + at, g * gain + (corrected ? centred * slope + constant : F32{}), count);
                return Vectors<0>{};
              });

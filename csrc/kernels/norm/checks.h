@@ -4,8 +4,7 @@
 #include <algorithm>
 #include <string_view>
 
-#include "runtime/array.h"
-#include "runtime/errors.h"
+#include "runtime/checks.h"
 
 namespace jax_mkl::norm {
 
@@ -13,12 +12,6 @@ inline void RequireFloats(std::string_view name, const Array& array, int64_t lea
   Require(IsFloat(array.dtype), name, " must be float32, bfloat16 or float16, got ", array);
   Require(array.rank() >= least_rank, name, " must have at least ", least_rank, " axes, got ",
           array);
-}
-
-inline void* DataLike(std::string_view name, const Array& array, const Array& model) {
-  Require(array.dtype == model.dtype && array.SameShape(model), name, " must be ", model, ", got ",
-          array);
-  return array.data;
 }
 
 // `array` must be float32, with the axes `leading` and then `length` entries.

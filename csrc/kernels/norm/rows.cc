@@ -6,6 +6,7 @@
 
 #include "kernels/norm/checks.h"
 #include "runtime/memory.h"
+#include "runtime/range.h"
 #include "runtime/target.h"
 
 namespace jax_mkl::norm {
@@ -41,12 +42,12 @@ class RowTasks {
   // Calls body(rows, problem, chunk, worker).
   template <class Body>
   void For(const Rows& all, const Body& body) const {
-    const int64_t each = rows_ / chunks_, longer = rows_ % chunks_;
     threads_.For(problems_ * chunks_, [&](int64_t task, int worker) {
       const int64_t problem = task / chunks_, chunk = task % chunks_;
       Rows rows = all;
-      rows.begin = problem * rows_ + chunk * each + std::min(chunk, longer);
-      rows.end = rows.begin + each + (chunk < longer);
+      const Range part = Range::Part(rows_, chunks_, chunk);
+      rows.begin = problem * rows_ + part.begin;
+      rows.end = problem * rows_ + part.end;
       body(rows, problem, chunk, worker);
     });
   }

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "kernels/norm/sweep_simd.h"
+#include "kernels/norm/sums_simd.h"
 #include "runtime/activation_simd.h"
 
 namespace jax_mkl::norm {
@@ -24,7 +24,7 @@ struct Block {
   // Passes that work in cache ask for the next block, or memory would idle during them.
   template <class T>
   JAX_MKL_INLINE void FetchNext(const T* element) const {
-    PrefetchElement(element, rows * length);
+    Prefetch(element, rows * length * sizeof(T));
   }
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "runtime/range.h"
+
 namespace jax_mkl::norm {
 namespace {
 
@@ -30,7 +32,7 @@ int64_t FoldFor(int64_t width) {
 }  // namespace
 
 Tiling::Cut Tiling::Evenly(int64_t size, int64_t most, int64_t multiple) {
-  const int64_t step = RoundUp(CeilDiv(size, CeilDiv(size, std::max<int64_t>(most, 1))), multiple);
+  const int64_t step = RoundUp(EvenPart(size, most), multiple);
   return {step, CeilDiv(size, step)};
 }
 

@@ -53,6 +53,11 @@ struct ForwardLoops {
   // Writes a tile of the output, and of the workspace if there is one.
   static void Pool(const Problem& problem, const Buffers& buffers, Bounds bounds, Tile tile,
                    std::byte* scratch);
+};
+
+// What makes the results of oneDNN exact.
+template <Isa>
+struct GuardLoops {
   // Whether all of these input elements are above the lowest finite value, and so not NaN.
   static bool AllOrdinary(const Problem& problem, const Buffers& buffers, Range elements);
   // Clamps these output elements, and marks those at a bound in the workspace.
@@ -78,6 +83,10 @@ template <Isa>
 struct BackwardLoops {
   // Writes a tile of the input's gradient.
   static void Spread(const Problem& problem, const Buffers& buffers, Tile tile, std::byte* scratch);
+};
+
+template <Isa>
+struct GatherLoops {
   // Writes a tile of the output with the input elements that the workspace points to.
   static void Gather(const Problem& problem, const Buffers& buffers, Tile tile);
 };

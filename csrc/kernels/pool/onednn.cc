@@ -205,9 +205,9 @@ void RunForward(const ForwardPlan& plan, const Problem& problem, const Buffers& 
                          {DNNL_ARG_WORKSPACE,
                           address(buffers.workspace, problem.workspace_dtype(), outputs.begin)}});
     // Checking afterwards reads from cache, and lets oneDNN compute while memory is fetched.
-    if (!guarded || JAX_MKL_DISPATCH(ForwardLoops, AllOrdinary)(problem, buffers, inputs)) {
+    if (!guarded || JAX_MKL_DISPATCH(GuardLoops, AllOrdinary)(problem, buffers, inputs)) {
       if (!bounds.clamps()) return;
-      return JAX_MKL_DISPATCH(ForwardLoops, Clamp)(problem, buffers, bounds, outputs);
+      return JAX_MKL_DISPATCH(GuardLoops, Clamp)(problem, buffers, bounds, outputs);
     }
     const auto [rows, all] = TileOf(problem, outputs);
     for (int64_t begin = all.begin; begin < all.end; begin += columns) {

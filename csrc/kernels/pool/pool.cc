@@ -3,7 +3,7 @@
 
 #include "kernels/pool/onednn.h"
 #include "kernels/pool/tiling.h"
-#include "runtime/errors.h"
+#include "runtime/checks.h"
 #include "runtime/memory.h"
 #include "runtime/target.h"
 
@@ -16,8 +16,7 @@ Reduction ParseReduction(const Call& call, Reduction first, Reduction last) {
 }
 
 Bounds ParseBounds(const Call& call) {
-  const auto clamp = call.Floats("clamp", 2);
-  Require(clamp[0] <= clamp[1], "the clamp must have low <= high");
+  const auto clamp = ParseClamp(call);
   return {static_cast<float>(clamp[0]), static_cast<float>(clamp[1])};
 }
 
@@ -193,7 +192,7 @@ class MaxPoolGather {
     const int64_t columns = ForwardColumns(problem_);
     ForTiles(call_.threads, problem_.output_rows(), problem_.width.output, columns,
              columns * problem_.channels * 8, [&](Tile tile, int) {
-               JAX_MKL_DISPATCH(BackwardLoops, Gather)(problem_, buffers, tile);
+               JAX_MKL_DISPATCH(GatherLoops, Gather)(problem_, buffers, tile);
              });
   }
 

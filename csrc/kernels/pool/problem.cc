@@ -1,6 +1,6 @@
 #include "kernels/pool/problem.h"
 
-#include "runtime/errors.h"
+#include "runtime/checks.h"
 
 namespace jax_mkl::pool {
 namespace {
@@ -20,6 +20,15 @@ void RequireOutputSize(const Axis& axis) {
 
 }  // namespace
 
+int64_t LeadingAxes(const Array& large, const Array& small, int64_t rank, bool channels_last) {
+  const int64_t leading = large.rank() - rank - channels_last;
+  Require(leading >= 0 && small.rank() == large.rank() && small.dtype == large.dtype &&
+              std::ranges::equal(large.dims.first(leading), small.dims.first(leading)) &&
+              (!channels_last || large.dims.back() == small.dims.back()),
+          large, " cannot pool to ", small, " over ", rank, " axes");
+  return leading;
+}
+
 Problem ParseProblem(const Call& call, Reduction reduction, const Array& large, const Array& small,
                      const Array* workspace) {
   const int64_t rank = std::ssize(call.Ints("window"));
@@ -31,11 +40,7 @@ Problem ParseProblem(const Call& call, Reduction reduction, const Array& large, 
   const Dims high = call.Ints("padding_high", rank, -kLargest, kLargest);
   const bool channels_last = call.Flag("channels_last");
 
-  const int64_t leading = large.rank() - rank - channels_last;
-  Require(leading >= 0 && small.rank() == large.rank() && small.dtype == large.dtype &&
-              std::ranges::equal(large.dims.first(leading), small.dims.first(leading)) &&
-              (!channels_last || large.dims.back() == small.dims.back()),
-          large, " cannot pool to ", small, " over ", rank, " axes");
+  const int64_t leading = LeadingAxes(large, small, rank, channels_last);
   Require(IsFloat(large.dtype) || IsByte(large.dtype), "cannot pool ", large);
 
   Problem problem{};
@@ -64,11 +69,7 @@ Problem ParseProblem(const Call& call, Reduction reduction, const Array& large, 
             "this reduction needs floats, got ", large);
     Require(problem.window_size() <= kLargestByteSum, "the window is too large for ", large);
   }
-  if (workspace) {
-    Require(workspace->SameShape(small) && workspace->dtype == problem.workspace_dtype(),
-            "the workspace must be ", Array{problem.workspace_dtype(), small.dims}, ", got ",
-            *workspace);
-  }
+  if (workspace) RequireLike("the workspace", *workspace, {problem.workspace_dtype(), small.dims});
   return problem;
 }
 

@@ -6,14 +6,9 @@
 #include <cstdint>
 
 #include "runtime/call.h"
+#include "runtime/range.h"
 
 namespace jax_mkl::pool {
-
-struct Range {
-  int64_t begin = 0, end = 0;
-  int64_t size() const { return end - begin; }
-  bool contains(int64_t index) const { return begin <= index && index < end; }
-};
 
 struct Axis {
   int64_t input = 1, output = 1, window = 1, stride = 1, dilation = 1, low = 0, high = 0;
@@ -130,6 +125,9 @@ struct Buffers {
   void* workspace;       // Null where there is none.
   bool streams = false;  // Whether to write the result past the cache.
 };
+
+// How many axes come before the `rank` spatial ones. The arrays must differ in nothing but those.
+int64_t LeadingAxes(const Array& large, const Array& small, int64_t rank, bool channels_last);
 
 // Checks the geometry attributes against both arrays, and the workspace if there is one.
 Problem ParseProblem(const Call& call, Reduction reduction, const Array& large, const Array& small,

@@ -1,15 +1,10 @@
 // Each output row takes two passes. The first folds the window's input rows into one staged row,
 // which is contiguous work whatever the channel count. The second folds along that row, where the
 // padding is already written out, so that neither pass has edge cases.
-#include <limits>
-
-#include "kernels/pool/loops.h"
 #include "kernels/pool/results_simd.h"
 
 namespace jax_mkl::pool {
 namespace {
-
-using namespace simd;
 
 constexpr int kRowsAtOnce = 3;
 
@@ -299,42 +294,6 @@ void ForwardLoops<kFor>::Pool(const Problem& problem, const Buffers& buffers, Bo
                       : buffers.workspace ? PoolTile<T, Extreme<T, true>>
                                           : PoolTile<T, Extreme<T, false>>;
     pool(problem, buffers, bounds, tile, scratch);
-  });
-}
-
-template <Isa kFor>
-bool ForwardLoops<kFor>::AllOrdinary(const Problem& problem, const Buffers& buffers,
-                                     Range elements) {
-  const float lowest = problem.dtype == DType::kF32    ? std::numeric_limits<float>::lowest()
-                       : problem.dtype == DType::kBF16 ? -0x1.fep127f
-                                                       : -65504.0f;
-  I32 ordinary = Splat(-1);
-  WithFloatType(problem.dtype, [&]<class T>(T) {
-    const T* const input = static_cast<const T*>(buffers.large) + elements.begin;
-    I32 all = ordinary;
-    ForVectors(elements.size(), [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
-      all = Load(input + at, count) > lowest ? all : I32{};
-    });
-    ordinary = all;
-  });
-  return !Any(~ordinary);
-}
-
-template <Isa kFor>
-void ForwardLoops<kFor>::Clamp(const Problem& problem, const Buffers& buffers, Bounds bounds,
-                               Range elements) {
-  const Workspace workspace(problem, buffers);
-  WithFloatOrByteType(problem.dtype, [&]<class T>(T) {
-    T* const output = static_cast<T*>(buffers.small);
-    ForVectors(elements.size(), [=](int64_t offset, int count) JAX_MKL_INLINE_LAMBDA {
-      const int64_t at = elements.begin + offset;
-      const F32 v = LoadFloat(output + at, count);
-      Store(output + at, FromFloat<T>(simd::Clamp(v, Splat(bounds.low), Splat(bounds.high))),
-            count);
-      if (workspace) {
-        workspace.Store(at, WithoutClamped(workspace.Load(at, count), v, bounds), count);
-      }
-    });
   });
 }
 

@@ -10,11 +10,6 @@ inline constexpr int64_t kRowLanes = 2048;
 // A tile should be long enough to pay for its set-up.
 inline constexpr int64_t kTileLanes = 1 << 16;
 
-// Equal parts of `size`, each at most `most`.
-inline int64_t EvenPart(int64_t size, int64_t most) {
-  return CeilDiv(size, CeilDiv(size, std::max<int64_t>(most, 1)));
-}
-
 // Neighbouring tiles both stage the columns that their windows share, so wide windows get wide
 // tiles.
 inline int64_t StagedColumns(const Problem& problem) {
@@ -39,8 +34,8 @@ void ForTiles(const Threads& threads, int64_t rows, int64_t width, int64_t colum
   const int64_t across = CeilDiv(width, columns);
   const int64_t tile_rows = EvenPart(rows, kTileLanes / std::max<int64_t>(row_cost, 1));
   threads.For(CeilDiv(rows, tile_rows) * across, [&](int64_t task, int worker) {
-    const int64_t row = task / across * tile_rows, column = task % across * columns;
-    body(Tile{{row, std::min(row + tile_rows, rows)}, {column, std::min(column + columns, width)}},
+    body(Tile{Range::Piece(rows, tile_rows, task / across),
+              Range::Piece(width, columns, task % across)},
          worker);
   });
 }

@@ -2,7 +2,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/errors.h"
+#include "kernels/pool/problem.h"
+#include "runtime/checks.h"
 #include "runtime/memory.h"
 #include "runtime/target.h"
 
@@ -21,14 +22,9 @@ class Unpool {
     call.RequireCounts(2, 1);
     const int64_t rank = call.Int("spatial_rank", 1, 3);
     const bool channels_last = call.Flag("channels_last");
-    const int64_t leading = large_.rank() - rank - channels_last;
-    Require(leading >= 0 && small_.rank() == large_.rank() && small_.dtype == large_.dtype &&
-                SizeOf(large_.dtype) > 0 &&
-                std::ranges::equal(large_.dims.first(leading), small_.dims.first(leading)) &&
-                (!channels_last || large_.dims.back() == small_.dims.back()),
-            small_, " cannot unpool to ", large_, " over ", rank, " axes");
-    Require(indices_.dtype == DType::kI32 && indices_.SameShape(small_),
-            "the indices must be int32 with the shape of ", small_, ", got ", indices_);
+    const int64_t leading = LeadingAxes(large_, small_, rank, channels_last);
+    Require(SizeOf(large_.dtype) > 0, "cannot unpool ", small_);
+    RequireLike("the indices", indices_, {DType::kI32, small_.dims});
     images_ = Product(large_.dims.first(leading));
     channels_ = channels_last ? large_.dims.back() : 1;
     large_pixels_ = Product(large_.dims.subspan(leading, rank));

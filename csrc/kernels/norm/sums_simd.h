@@ -1,4 +1,4 @@
-// Streaming through contiguous elements, and reducing them.
+// Sums over contiguous elements.
 #pragma once
 
 #include <algorithm>
@@ -8,12 +8,6 @@
 
 namespace jax_mkl::simd {
 namespace {
-
-// `index` may lie past the array.
-template <class T>
-JAX_MKL_INLINE void PrefetchElement(const T* array, int64_t index) {
-  Prefetch(array, index * sizeof(T));
-}
 
 // Each of the kCount sums over [0, size) of terms(offset, count), which gives kCount vectors.
 template <size_t kCount, class Terms>

@@ -1,0 +1,34 @@
+// Stretches of indices, and ways to cut work into them.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "runtime/array.h"
+
+namespace jax_mkl {
+
+struct Range {
+  int64_t begin = 0, end = 0;
+
+  // Piece `index` of [0, size), where all but the last have the given length.
+  static Range Piece(int64_t size, int64_t length, int64_t index) {
+    return {index * length, std::min((index + 1) * length, size)};
+  }
+
+  // Part `index` of `count` nearly equal parts of [0, size).
+  static Range Part(int64_t size, int64_t count, int64_t index) {
+    const auto start = [&](int64_t i) { return size / count * i + std::min(i, size % count); };
+    return {start(index), start(index + 1)};
+  }
+
+  int64_t size() const { return end - begin; }
+  bool contains(int64_t index) const { return begin <= index && index < end; }
+};
+
+// The length, at most `most`, that cuts `size` into the fewest and most nearly equal pieces.
+inline int64_t EvenPart(int64_t size, int64_t most) {
+  return CeilDiv(size, CeilDiv(size, std::max<int64_t>(most, 1)));
+}
+
+}  // namespace jax_mkl

@@ -41,6 +41,15 @@ def onednn():
         yield
 
 
+@pytest.fixture
+def quick_compiles():
+    """Skips LLVM's optimisations, which take most of a test's time. XLA's own still run."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_programs():
     # Each program holds memory mappings, of which Linux allows a process about 65,000.

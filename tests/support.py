@@ -35,6 +35,14 @@ def run(function, *args):
     return results
 
 
+def call_target(target, operands, results, attributes):
+    """Call a target by name, as anyone can. An attribute that is None is left out."""
+    shapes = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
+    named = {name: np.ravel(value) for name, value in attributes.items() if value is not None}
+    call = jax.ffi.ffi_call(f"jax_mkl_{target}", shapes)
+    return [np.asarray(result) for result in call(*operands, **named)]
+
+
 def run_python(*args, timeout=600, **environment):
     """Run Python in a new process, which must succeed, and give what it printed."""
     done = subprocess.run(

@@ -4,6 +4,8 @@ import jax
 import numpy as np
 import pytest
 
+from tests.support import call_target
+
 FULL, ROW = np.ones((2, 3, 4), np.float32), np.ones((2, 1, 4), np.float32)
 ATTRIBUTES = {
     "version": 1,
@@ -26,11 +28,8 @@ TARGETS = {
 
 def _error(target, operands, results, **changes):
     """What the call is refused with, or "" if it runs."""
-    attributes = {name: np.ravel(value) for name, value in (ATTRIBUTES | changes).items()}
     try:
-        jax.block_until_ready(
-            jax.ffi.ffi_call(f"jax_mkl_{target}", results)(*operands, **attributes)
-        )
+        call_target(target, operands, results, ATTRIBUTES | changes)
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         return str(error)
     return ""

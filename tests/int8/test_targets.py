@@ -1,10 +1,9 @@
 """The targets that read packed weights, called by name: a wrong call is an error, never a crash."""
 
-import jax
 import numpy as np
 import pytest
 
-import jax_mkl  # noqa: F401 (it registers the targets)
+from tests.support import call_target
 
 ATTRIBUTES = {
     "version": 1,
@@ -31,9 +30,8 @@ VALID = {
 
 
 def call(target, arrays, **attributes):
-    named = {name: np.ravel(value) for name, value in (ATTRIBUTES | attributes).items()}
-    function = jax.ffi.ffi_call(f"jax_mkl_{target}", jax.ShapeDtypeStruct(*arrays[-1]))
-    return np.asarray(function(*(np.ones(*array) for array in arrays[:-1]), **named))
+    *operands, result = (np.ones(*array) for array in arrays)
+    return call_target(target, operands, [result], ATTRIBUTES | attributes)[0]
 
 
 @pytest.mark.parametrize("target", VALID)

@@ -4,6 +4,8 @@ import jax
 import numpy as np
 import pytest
 
+from tests.support import call_target
+
 FULL, VECTOR = np.ones((2, 3, 4), np.float32), np.ones(4, np.float32)
 ATTRIBUTES = {
     "version": 1,
@@ -27,22 +29,17 @@ TARGETS = {
 }
 
 
-def _call(target, operands, results, **changes):
-    shapes = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
-    attributes = {name: np.ravel(value) for name, value in {**ATTRIBUTES, **changes}.items()}
-    call = jax.ffi.ffi_call(f"jax_mkl_{target}", shapes)
-    return [np.asarray(result) for result in call(*operands, **attributes)]
-
-
 def _assert_refused(target, operands, results, message, **changes):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"{target}: .*{message}"):
-        _call(target, operands, results, **changes)
+        call_target(target, operands, results, ATTRIBUTES | changes)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_buffer_is_checked(target):
     operands, results = TARGETS[target]
-    assert all(np.isfinite(result).all() for result in _call(target, operands, results))
+    assert all(
+        np.isfinite(result).all() for result in call_target(target, operands, results, ATTRIBUTES)
+    )
     arrays, count = [*operands, *results], len(operands)
     for index, array in enumerate(arrays):
         for wrong in (array[..., 1:], array.astype(np.int8)):
@@ -76,5 +73,5 @@ def test_a_scale_with_too_many_axes_is_refused():
 @pytest.mark.parametrize("target", TARGETS)
 def test_sums_over_no_rows(target):
     operands, results = ([a[:0] if a is FULL else a for a in side] for side in TARGETS[target])
-    for result in _call(target, operands, results):
+    for result in call_target(target, operands, results, ATTRIBUTES):
         np.testing.assert_array_equal(result, np.nan if target == "norm_moments" else 0)

@@ -1,8 +1,9 @@
 """The pooling targets called by name, as anyone can: a wrong call is an error, never a crash."""
 
-import jax
 import numpy as np
 import pytest
+
+from tests.support import call_target
 
 pytestmark = pytest.mark.kernel
 
@@ -31,10 +32,8 @@ VALID = {
 
 
 def call(target, operands, results, attributes):
-    shapes = [jax.ShapeDtypeStruct(*result) for result in results]
-    named = {k: np.ravel(v) for k, v in (ATTRIBUTES | attributes).items() if v is not None}
-    arrays = [np.ones(*operand) for operand in operands]
-    return jax.block_until_ready(jax.ffi.ffi_call(f"jax_mkl_{target}", shapes)(*arrays, **named))
+    arrays = ([np.ones(*array) for array in side] for side in (operands, results))
+    return call_target(target, *arrays, ATTRIBUTES | attributes)
 
 
 @pytest.mark.parametrize("target", VALID)

@@ -1,6 +1,7 @@
 """oneDNN kernels as JAX primitives, for convolutional networks on a CPU."""
 
 from jax_mkl._version import __version__
+from jax_mkl.core.allocator import keep_freed_memory
 from jax_mkl.core.backend import backend
 from jax_mkl.core.blocked import Blocked
 from jax_mkl.core.export import export
@@ -58,6 +59,7 @@ __all__ = [
     "export",
     "group_norm",
     "info",
+    "keep_freed_memory",
     "l2_pool",
     "layer_norm",
     "max_pool",

@@ -116,7 +116,7 @@ class Model:
     def torch_compile(self) -> list[Task]:
         import torch
 
-        (task,) = self.pytorch(partial(torch.compile, fullgraph=True))
+        (task,) = self.pytorch(partial(torch.compile, fullgraph=True, dynamic=False))
         task.run()  # Compiles. That time is not reported, since PyTorch caches its work on disk.
         return [task]
 

@@ -82,10 +82,8 @@ class Op:
         aligned = compat.unify_varying_axes(sharding.align(operands, counts))
         return list(self.primitive.bind(*aligned, backend=backend or current_backend(), **params))
 
-    def choose(
-        self, *operands: Shaped, backend: Backend, partitioned: bool = False, **params: Any
-    ) -> Route | Declined:
-        """What a CPU runs for these operands. ``partitioned`` makes no difference."""
+    def choose(self, *operands: Shaped, backend: Backend, **params: Any) -> Route | Declined:
+        """What a CPU runs for these operands."""
         if backend == "xla":
             return Declined('backend("xla") is in force')
         if not any(map(element_count, self.results(*operands, **params))):

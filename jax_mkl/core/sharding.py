@@ -24,10 +24,6 @@ def device_count(axis_context: Any) -> int:
     return getattr(axis_context, "num_devices", 1)
 
 
-def is_partitioned(axis_context: Any) -> bool:
-    return device_count(axis_context) > 1
-
-
 def _is_eager(*operands: Any) -> bool:
     """Outside ``jit`` and ``set_mesh``, only the arrays know the devices of their mesh."""
     traced = any(isinstance(operand, jax.core.Tracer) for operand in operands)

@@ -18,7 +18,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from jax_mkl.core import compat, sharding
+from jax_mkl.core import compat
 from jax_mkl.core.backend import DEFAULT_BACKEND, current_backend
 from jax_mkl.core.primitive import OPS
 from jax_mkl.rewrite.rules import RULES, Replacement
@@ -177,7 +177,6 @@ def _lower_stock_op(
             replacement = RULES[primitive](
                 *ctx.avals_in,
                 backend=marks.get(_BACKEND, DEFAULT_BACKEND),
-                partitioned=sharding.is_partitioned(ctx.module_context.axis_context),
                 differentiated=_DIFFERENTIATED in marks,
                 lowering=True,
                 **params,

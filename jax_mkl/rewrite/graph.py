@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_mkl.core import compat
+from jax_mkl.core.blocked import is_real_dtype
 
 # An array's axes from the outermost in memory to the innermost.
 Order = tuple[int, ...]
@@ -217,13 +218,9 @@ def depends_on(values: Iterable[Value], sources: Iterable[Value]) -> bool:
     return False
 
 
-def _is_real(dtype: Any) -> bool:
-    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
-
-
 def _literal(atom: Literal) -> Value:
     value = Value(atom.aval, literal=atom.val)
-    if value.shape == () and value.dtype is not None and _is_real(value.dtype):
+    if value.shape == () and value.dtype is not None and is_real_dtype(value.dtype):
         value.constant = float(np.asarray(atom.val, value.dtype))
     return value
 

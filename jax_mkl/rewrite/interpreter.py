@@ -112,7 +112,7 @@ def _run_stock(node: Node, environment: Environment) -> None:
 @compat.cache_while_alive
 def _has_candidates(jaxpr: Any) -> bool:
     return any(
-        eqn.primitive.name in patterns.ANCHORS
+        patterns.is_anchor(eqn)
         or any(map(_has_candidates, calls.programs_in(eqn.primitive.name, eqn.params)))
         for eqn in jaxpr.eqns
     )

@@ -74,6 +74,13 @@ LARGE = {
     "chunks of images": Case(6, (28, 28), (3, 3), 32, 64, padding=1),
     "a chunk that overlaps": Case(211, (4, 4), (3, 3), 16, 128, padding=1),
     "chunks of pixels": Case(3, (37, 41), (1, 1), 48, 130),
+    "blocks of a matrix": Case(1, (211,), (1,), 1030, 210),
+    "blocks of a half matrix": Case(2, (103,), (1,), 150, 1001, dtype="bfloat16"),
+    "too deep for a block": Case(1, (200,), (1,), 3080, 17),
+    "whole sums in each task": Case(2, (4, 4), (3, 3), 100, 530, padding=1),
+    "one vector wide": Case(2, (5, 6, 61), (3, 2, 3), 16, 13, padding=((1, 1), (0, 1), (1, 1))),
+    "one vector wide, cropped": Case(3, (9, 40), (5, 3), 9, 40, padding=((6, -1), (-2, 17))),
+    "one vector wide, long sums": Case(2, (12, 14), (3, 3), 37, 16, padding=((1, 1), (4, 0))),
     "one image for all threads": Case(1, (64, 64), (3, 3), 16, 32, padding=1),
     "half type in chunks": Case(7, (30, 30), (3, 3), 20, 40, padding=1, dtype="bfloat16"),
     "half type, one image": Case(1, (70, 70), (3, 3), 24, 24, padding=1, dtype="float16"),
@@ -101,6 +108,8 @@ def test_tiles_chunks_and_threads(method, name):
 
 
 @each_method
-@pytest.mark.parametrize("name", ["patches", "chunks of pixels", "many inputs", "thin groups"])
+@pytest.mark.parametrize(
+    "name", ["patches", "chunks of pixels", "many inputs", "thin groups", "one vector wide"]
+)
 def test_large_filters_with_channels_first(method, name):
     check(LARGE[name], method, filter_first=True)

@@ -96,7 +96,13 @@ def inference(x):
     ]
 
 
-FUNCTIONS = {f.__name__: f for f in (pooling, convolution, normalisation, arrays, inference)}
+def smooth_layer(x):
+    return with_gradients(lambda x, w: jax_mkl.dense(x, w, activation="gelu"), x, fixed(16, 24) / 4)
+
+
+FUNCTIONS = {
+    f.__name__: f for f in (pooling, convolution, normalisation, arrays, inference, smooth_layer)
+}
 
 
 def exported(function, **options):

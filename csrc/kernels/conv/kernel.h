@@ -8,6 +8,7 @@
 #include <string>
 
 #include "kernels/conv/problem.h"
+#include "runtime/range.h"
 #include "runtime/threads.h"
 
 namespace jax_mkl::conv {
@@ -50,22 +51,6 @@ class Kernel {
 std::unique_ptr<Kernel> PlanOneDnn(const Problem& problem, const Threads& threads);
 std::unique_ptr<Kernel> PlanChannelwise(const Problem& problem, const Threads& threads);
 std::unique_ptr<Kernel> PlanMatmul(const Problem& problem, const Threads& threads);
-
-struct Range {
-  int64_t begin, end;
-
-  // Piece `index` of [0, size), where all but the last have the given length.
-  static Range Piece(int64_t size, int64_t length, int64_t index) {
-    return {index * length, std::min((index + 1) * length, size)};
-  }
-
-  // Part `index` of `count` nearly equal parts of [0, size).
-  static Range Part(int64_t size, int64_t count, int64_t index) {
-    const auto start = [&](int64_t i) { return size / count * i + std::min(i, size % count); };
-    return {start(index), start(index + 1)};
-  }
-  int64_t size() const { return end - begin; }
-};
 
 inline const void* Advance(const void* data, int64_t elements, DType dtype) {
   return static_cast<const std::byte*>(data) + elements * SizeOf(dtype);

@@ -4,6 +4,7 @@
 
 #include "kernels/conv/epilogue.h"
 #include "kernels/conv/kernel.h"
+#include "kernels/conv/narrow.h"
 #include "runtime/memory.h"
 #include "runtime/target.h"
 
@@ -35,8 +36,10 @@ int UsefulThreads(const Problem& problem, const Threads& threads, int64_t instan
 }
 
 std::unique_ptr<Kernel> PlanKernel(const Problem& problem, const Threads& threads) {
-  std::unique_ptr<Kernel> kernel;
-  if (problem.method == Method::kOneDnn) kernel = PlanOneDnn(problem, threads);
+  // oneDNN's kernels are bound by their loads where the result is one vector wide.
+  std::unique_ptr<Kernel> kernel =
+      problem.method == Method::kOneDnn ? PlanNarrow(problem) : nullptr;
+  if (!kernel && problem.method == Method::kOneDnn) kernel = PlanOneDnn(problem, threads);
   const bool channelwise = problem.method == Method::kChannelwise ||
                            (problem.method == Method::kOneDnn && problem.groups > 1);
   if (!kernel && channelwise) kernel = PlanChannelwise(problem, threads);

@@ -14,7 +14,6 @@
 namespace jax_mkl::packed {
 
 using conv::Axis;
-using conv::Range;
 
 inline constexpr int64_t kBlockOutputs = 16;
 inline constexpr int64_t kStepBytes = 4;

@@ -30,6 +30,8 @@ _LANES = 16
 _SMALL = 1_500_000
 # And below this many, XLA's inlined code is done before a custom call has found its plan.
 TINY = 6_000
+# The longest sum that the pointwise loops take.
+_DEEPEST_POINTWISE = 3072
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,12 @@ class Work:
     def strided(self) -> bool:
         return max(self.geometry.window.strides, default=1) > 1
 
+    @property
+    def pointwise(self) -> bool:
+        """Whether the input is already the matrix that the weights multiply."""
+        unpadded = not any(map(any, self.geometry.window.padding))
+        return self.taps == self.geometry.groups == 1 and unpadded and not self.strided
+
 
 def choose_method(work: Work) -> Method:
     if work.geometry.groups > 1 and max(work.inputs, work.outputs) <= _LANES // 2:
@@ -82,10 +90,14 @@ def _forward_prefers_loops(work: Work) -> bool:
     # A short window's time goes into writing the result, which tiles share out more evenly.
     short = 16 <= columns <= 512 and (work.batch == 1 or (work.strided and work.taps == 1))
     wide = work.outputs >= 3 * _LANES
+    if work.pointwise and work.pixels > 192:
+        return work.outputs >= _LANES and work.inputs <= _DEEPEST_POINTWISE
     return (in_place and work.pixels <= 192) or sequence or (wide and (stem or short))
 
 
 def _input_grad_prefers_loops(work: Work) -> bool:
+    if work.pointwise:
+        return work.inputs >= _LANES and work.outputs <= _DEEPEST_POINTWISE
     # oneDNN puts the input channels in its lanes, where our loops put the whole window.
     thin = work.inputs < _LANES and work.outputs > 2 * work.inputs + 1
     # With strides it works on one row of one phase at a time.
@@ -123,6 +135,11 @@ def suits_half_precision_units(work: Work) -> bool:
     return min(work.inputs, work.outputs) >= _LANES and work.multiplications >= _SMALL
 
 
+def is_large_product(rows: int, weights: int) -> bool:
+    """Whether a dense layer repays packing its weights, and the call."""
+    return rows >= 256 and rows * weights >= 2**24
+
+
 def objection(work: Work) -> str | None:
     """Why XLA should keep the work, if it should."""
     geometry = work.geometry
@@ -132,7 +149,9 @@ def objection(work: Work) -> str | None:
     if work.instances * work.multiplications * geometry.groups < TINY:
         return "too small to repay a custom call"
     if geometry.rank == 0:
-        return "XLA's matmul is as fast on so few rows" if work.pixels < 2048 else None
+        weights = work.inputs * work.outputs
+        is_large = work.pixels >= 2048 or is_large_product(work.pixels, weights)
+        return None if is_large else "XLA's matmul is as fast on so few rows"
     if geometry.groups > 1 or work.instances > 1:
         return None
     if work.taps == 1 and work.pixels < 8:

@@ -85,6 +85,10 @@ class Geometry:
         return jnp.swapaxes(move_groups(w, self.groups, outputs, inputs), outputs, inputs)
 
 
+# A dense layer is a convolution with no spatial axes.
+DENSE = Geometry(Window((), (), (), ()), ())
+
+
 def swapped(spec: Sequence[int]) -> tuple[int, ...]:
     """lax's dimension numbers for one array, with its two axes that are not spatial exchanged."""
     return (spec[1], spec[0], *spec[2:])

@@ -10,10 +10,10 @@ from jax_mkl.core import arguments
 from jax_mkl.core.activation import Activation, parse_activation
 from jax_mkl.core.arguments import Ints, Layout
 from jax_mkl.core.primitive import Op
-from jax_mkl.core.window import Padding, Window, parse_window
+from jax_mkl.core.window import Padding, parse_window
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.formulas import Epilogue
-from jax_mkl.ops.conv.geometry import Geometry, Shape
+from jax_mkl.ops.conv.geometry import DENSE, Geometry, Shape
 
 
 def promote(op: str, **named: Any) -> list[Any]:
@@ -63,13 +63,12 @@ def spread_residual(
 
 
 def dense_geometry(op: str, x: Shape, w: Shape) -> tuple[Geometry, Layout]:
-    """A dense layer as a convolution with no spatial axes."""
     if len(w) != 2 or x[-1:] != w[:1]:
         raise ValueError(
             f"{op}: w must be (in, out), where in is the last axis of x, but x has shape {x} and "
             f"w has shape {w}"
         )
-    return Geometry(Window((), (), (), ()), ()), Layout(channels_last=True, spatial_rank=0)
+    return DENSE, Layout(channels_last=True, spatial_rank=0)
 
 
 def conv_geometry(

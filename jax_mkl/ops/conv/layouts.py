@@ -60,7 +60,8 @@ def pack_weights(
 
     The arguments are checked as ``conv`` would check them, or ``dense`` if ``w`` is a matrix. Only
     ``groups`` and ``data_format`` are binding: the result serves any input size, window options,
-    thread count and machine.
+    thread count and machine. For a matrix, ``strides``, ``padding``, ``dilation`` and
+    ``data_format`` are ignored.
 
     Example:
         >>> import jax.numpy as jnp, jax_mkl

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jax_mkl.core.custom_call import CustomCall, Shaped
+from jax_mkl.core.derivatives import jvp_of, of_some
 from jax_mkl.core.packing import Packing
 from jax_mkl.core.primitive import Op
 from jax_mkl.core.routing import Route, element_count
@@ -46,28 +47,6 @@ def batch_axes(
     leading = len(geometry.leading(x.shape)) - bool(block)
     shared = [geometry.instance_axes] * (len(rest) - epilogue.residual)
     return [leading, *shared, *[leading] * (epilogue.residual + 1)]
-
-
-def of_some(
-    function: Callable[..., Any], operands: Sequence[Any], chosen: Sequence[int]
-) -> Callable[..., Any]:
-    """``function`` of the operands at the indices ``chosen``, with the others held fixed."""
-
-    def partly(*values: Any) -> Any:
-        given = dict(zip(chosen, values, strict=True))
-        return function(*(given.get(index, fixed) for index, fixed in enumerate(operands)))
-
-    return partly
-
-
-def jvp_of(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-    """``jax.jvp`` that does no work for symbolic zeros."""
-    moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    return jax.jvp(
-        of_some(function, primals, moving),
-        [primals[index] for index in moving],
-        [tangents[index] for index in moving],
-    )
 
 
 def _results(

@@ -6,7 +6,6 @@ and XLA sums the instances' filter gradients.
 """
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,10 +14,9 @@ import jax.numpy as jnp
 from jax_mkl.core.arguments import accumulator
 from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.primitive import Op
+from jax_mkl.core.routing import Run
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.geometry import Geometry
-
-Run = Callable[..., Sequence[jax.Array]]
 
 
 def _shard_count(devices: int, x: Shaped, geometry: Geometry) -> int:

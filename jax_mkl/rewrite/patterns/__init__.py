@@ -1,13 +1,21 @@
 """What ``accelerate`` recognises in a graph. Each module replaces what it finds with kernels."""
 
+from typing import Any
+
 from jax_mkl.core.backend import Backend
 from jax_mkl.rewrite import layouts
 from jax_mkl.rewrite.graph import Graph
-from jax_mkl.rewrite.patterns import activations, conv, norms, pool
+from jax_mkl.rewrite.patterns import activations, conv, dense, norms, pool
 from jax_mkl.rewrite.rules import RULES
 
-# A program with none of these primitives has nothing to replace.
-ANCHORS = frozenset({*(primitive.name for primitive in RULES), *norms.ANCHORS})
+_ANCHORS = frozenset({*(primitive.name for primitive in RULES), *norms.ANCHORS})
+
+
+def is_anchor(eqn: Any) -> bool:
+    """A program with no such equation has nothing to replace."""
+    if eqn.primitive.name == "dot_general":
+        return bool(dense.possible_weights(eqn))
+    return eqn.primitive.name in _ANCHORS
 
 
 def apply(graph: Graph, backend: Backend, fuses: bool) -> None:
@@ -19,12 +27,15 @@ def apply(graph: Graph, backend: Backend, fuses: bool) -> None:
         norms.replace_all(graph, backend)
     pool.replace_all(graph, backend, fuses)
     conv.replace_all(graph, backend, fuses)
+    dense.replace_all(graph, backend, fuses)
 
 
 def _expect_orders(graph: Graph) -> None:
     for node in graph.schedule():
         if node.name == "conv_general_dilated":
             node.output.order = conv.channels_last(node.params["dimension_numbers"].out_spec)
+        elif node.name == "dot_general":
+            node.output.order = product.y_order if (product := dense.product_of(node)) else None
         elif node.name in pool.REDUCTIONS:
             node.output.order = layouts.full_order(node.inputs[0].shape, node.inputs[0].order)
         elif plan := layouts.arrange(node, lambda value: value.order):

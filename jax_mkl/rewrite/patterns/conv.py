@@ -1,30 +1,20 @@
-"""A convolution, with the padding before it and all that its kernel can apply after it."""
+"""A convolution, with the padding before it."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jax_mkl.core.backend import Backend
-from jax_mkl.core.routing import Declined, element_count
+from jax_mkl.core.routing import Declined
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.general import Replacement, recognize
-from jax_mkl.rewrite.graph import Graph, Kernel, Node, Order, Value
-from jax_mkl.rewrite.layouts import Environment, permuted, permuted_type
+from jax_mkl.rewrite.graph import Graph, Node, Order, Value
+from jax_mkl.rewrite.layouts import permuted, permuted_type
 from jax_mkl.rewrite.patterns import single
-from jax_mkl.rewrite.patterns.epilogue import Aligned, Epilogue, arithmetic_on
-
-# Folding a scale costs a pass over the weights at each call, and saves one over the result.
-_FEW_WEIGHTS = 2**16
-_NOT_FOLDED = (
-    "A batch norm or a scale is not folded into weights that are in a half type, or much larger "
-    "than the result: XLA applies it, with what follows, in one pass."
-)
+from jax_mkl.rewrite.patterns.layer import Product, replace_layer
 
 
 def channels_last(spec: Sequence[int]) -> Order:
@@ -51,58 +41,6 @@ def _has_faster_gradient(found: Replacement, backend: Backend) -> bool:
     params: dict[str, Any] = {"geometry": found.geometry, "bias": False}
     route = primitives.filter_grad.choose(found.operands[0], y, backend=backend, **params)
     return not isinstance(route, Declined)
-
-
-@dataclass(frozen=True)
-class _ChannelStep:
-    """Arithmetic with one number for each channel: a bias, or a part of a frozen batch norm."""
-
-    name: str
-    operand: Value
-
-    @property
-    def scales(self) -> bool:
-        return self.name in ("mul", "div")
-
-
-def _folds(node: Node) -> bool:
-    weights = node.inputs[1]
-    is_cheap = element_count(weights.aval) <= max(_FEW_WEIGHTS, 2 * element_count(node.output.aval))
-    # Scaled weights would be rounded again in a half type.
-    return bool(is_cheap and weights.dtype == np.float32)
-
-
-def _channel_steps(node: Node) -> tuple[list[_ChannelStep], Aligned]:
-    channel, folds = node.params["dimension_numbers"].out_spec[1], _folds(node)
-    steps, here = [], Aligned.itself(node.output)
-    while found := arithmetic_on(here, ["add", "sub", "mul", "div"] if folds else ["add"]):
-        user, other, result = found
-        source = other.before_views()
-        if set(source.axes.values()) - {channel}:
-            break
-        steps.append(_ChannelStep(user.name, source.value))
-        here = result
-    return steps, here
-
-
-def _fold(
-    steps: Sequence[_ChannelStep], environment: Environment
-) -> tuple[jax.Array | None, jax.Array | None]:
-    """The steps as one scale followed by one bias."""
-    scale = bias = None
-    for step in steps:
-        operand = jnp.asarray(
-            environment.take(step.operand, shape=[math.prod(step.operand.shape)]),
-            step.operand.dtype,
-        )
-        if step.scales:
-            factor = operand if step.name == "mul" else 1 / operand
-            scale = factor if scale is None else scale * factor
-            bias = None if bias is None else bias * factor
-        else:
-            term = operand if step.name == "add" else -operand
-            bias = term if bias is None else bias + term
-    return scale, bias
 
 
 def _without_zero_padding(node: Node) -> tuple[Value, Any]:
@@ -141,37 +79,17 @@ def _replace_layer(graph: Graph, node: Node, backend: Backend, fuses: bool) -> b
     if not isinstance(found, Replacement) or found.op is primitives.filter_grad:
         return False
 
-    steps, result = _channel_steps(node) if fuses else ([], Aligned.itself(node.output))
-    epilogue = Epilogue(result)
-    if fuses:
-        epilogue.take_residual()
-        epilogue.take_activation()
-        if not _folds(node) and (scaled := arithmetic_on(epilogue.result, ["sub", "mul", "div"])):
-            epilogue.advice = _NOT_FOLDED if len(scaled[1].before_views().axes) == 1 else None
-    y_shape = permuted(node.output.shape, y_order)
-
-    def run(environment: Environment) -> None:
-        scale, bias = _fold(steps, environment)
-        weights = environment.take(w)
-        if scale is not None:
-            weights = weights * jnp.expand_dims(scale, numbers.rhs_spec[1:])
-        y = primitives.apply_filter(
-            found.op,
-            *found.prepare(environment.take(x, x_order), weights),
-            None if bias is None else jnp.broadcast_to(bias, y_shape[-1:]),
-            epilogue.residual.take(environment, y_order, y_shape) if epilogue.residual else None,
-            epilogue.activation,
-            geometry=found.geometry,
-            backend=backend,
-        )
-        epilogue.result.put(environment, y, y_order)
-
-    fused = ["padding"] * (x is not node.inputs[0])
-    if any(step.scales for step in steps):
-        fused.append("folded batch norm" if len(steps) > 1 else "scale")
-    elif steps:
-        fused.append("bias")
-    kernel = Kernel(found.op.name, run, [*fused, *epilogue.fused], epilogue.advice)
-    inputs = [x, w, *(step.operand for step in steps), *epilogue.inputs]
-    graph.replace(node, kernel, inputs, [epilogue.result.value])
+    product = Product(
+        op=found.op,
+        name=found.op.name,
+        geometry=found.geometry,
+        x=x,
+        w=w,
+        x_order=x_order,
+        y_order=y_order,
+        outputs_axis=numbers.rhs_spec[0],
+        prepare=found.prepare,
+        fused=("padding",) * (x is not node.inputs[0]),
+    )
+    replace_layer(graph, node, product, backend, fuses)
     return True

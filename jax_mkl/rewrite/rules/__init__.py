@@ -4,7 +4,6 @@
 ``Declined`` wherever the replacement would not be a custom call. No rule raises, even under
 ``backend("onednn")``: the model's author did not ask for our ops. Rules take more keywords:
 
-    partitioned      XLA will split the program across devices.
     differentiated   The program also holds this op's derivative. A max-pool then makes the same
                      call as its derivative does, and XLA merges the two.
     lowering         No transformation will follow. An op that is only worth taking for the sake

@@ -15,7 +15,6 @@ def conv_general_dilated(
     rhs: Shaped,
     *,
     backend: Backend,
-    partitioned: bool = False,
     differentiated: bool = False,
     lowering: bool = False,
     **params: Any,
@@ -24,4 +23,4 @@ def conv_general_dilated(
     if isinstance(found, Declined):
         return found
     step = Step(found.op, found.operands, found.params)
-    return replace_with(partial(found, backend=backend), [step], backend, partitioned)
+    return replace_with(partial(found, backend=backend), [step], backend)

@@ -54,7 +54,6 @@ def reduce_window(
     x: Shaped,
     *,
     backend: Backend,
-    partitioned: bool = False,
     differentiated: bool = False,
     lowering: bool = False,
     **window: Any,
@@ -74,7 +73,7 @@ def reduce_window(
     def pool(x: jax.Array) -> jax.Array:
         return pooling.restore(step.op(pooling.prepare(x), backend=backend, **step.params)[0])
 
-    return replace_with(pool, [step], backend, partitioned)
+    return replace_with(pool, [step], backend)
 
 
 def select_and_scatter_add(
@@ -83,7 +82,6 @@ def select_and_scatter_add(
     *,
     select_prim: Primitive,
     backend: Backend,
-    partitioned: bool = False,
     differentiated: bool = False,
     lowering: bool = False,
     **window: Any,
@@ -104,4 +102,4 @@ def select_and_scatter_add(
         (dx,) = backward.op(pooling.prepare(dy), workspace, backend=backend, **backward.params)
         return pooling.restore(dx)
 
-    return replace_with(scatter, [forward, backward], backend, partitioned)
+    return replace_with(scatter, [forward, backward], backend)

@@ -40,15 +40,13 @@ class Replacement:
 
 
 def replace_with(
-    function: Callable[..., jax.Array], steps: Sequence[Step], backend: Backend, partitioned: bool
+    function: Callable[..., jax.Array], steps: Sequence[Step], backend: Backend
 ) -> Replacement | Declined:
     """``function``, if each of the ``steps`` that it takes is a custom call."""
     kernel = ""
     for step in steps:
         try:
-            route = step.op.choose(
-                *step.operands, backend=backend, partitioned=partitioned, **step.params
-            )
+            route = step.op.choose(*step.operands, backend=backend, **step.params)
         except ValueError:
             if backend != "onednn":
                 raise

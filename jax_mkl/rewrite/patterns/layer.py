@@ -1,0 +1,143 @@
+"""A convolution or a dense layer, with all that its kernel can apply after it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mkl.core.backend import Backend
+from jax_mkl.core.primitive import Op
+from jax_mkl.core.routing import element_count
+from jax_mkl.ops.conv import primitives
+from jax_mkl.ops.conv.geometry import Geometry
+from jax_mkl.rewrite.graph import Graph, Kernel, Node, Order, Value
+from jax_mkl.rewrite.layouts import Environment, permuted
+from jax_mkl.rewrite.patterns.epilogue import Aligned, Epilogue, arithmetic_on
+
+# Folding a scale costs a pass over the weights at each call, and saves one over the result.
+_FEW_WEIGHTS = 2**16
+_NOT_FOLDED = (
+    "A batch norm or a scale is not folded into weights that are in a half type, or much larger "
+    "than the result: XLA applies it, with what follows, in one pass."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product:
+    """A stock equation as one of our ops."""
+
+    op: Op
+    name: str
+    geometry: Geometry
+    x: Value
+    w: Value
+    # The orders in which the op reads and writes, with the channels last.
+    x_order: Order
+    y_order: Order
+    outputs_axis: int  # Of the weights.
+    prepare: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]] | None = None
+    fused: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class _ChannelStep:
+    """Arithmetic with one number for each channel: a bias, or a part of a frozen batch norm."""
+
+    name: str
+    operand: Value
+
+    @property
+    def scales(self) -> bool:
+        return self.name in ("mul", "div")
+
+
+def _folds(weights: Value, result: Value) -> bool:
+    is_cheap = element_count(weights.aval) <= max(_FEW_WEIGHTS, 2 * element_count(result.aval))
+    # Scaled weights would be rounded again in a half type.
+    return bool(is_cheap and weights.dtype == np.float32)
+
+
+def _channel_steps(node: Node, channel: int, folds: bool) -> tuple[list[_ChannelStep], Aligned]:
+    steps, here = [], Aligned.itself(node.output)
+    while found := arithmetic_on(here, ["add", "sub", "mul", "div"] if folds else ["add"]):
+        user, other, result = found
+        source = other.before_views()
+        if set(source.axes.values()) - {channel}:
+            break
+        steps.append(_ChannelStep(user.name, source.value))
+        here = result
+    return steps, here
+
+
+def has_bias(node: Node, product: Product) -> bool:
+    steps, _ = _channel_steps(node, product.y_order[-1], folds=False)
+    return bool(steps)
+
+
+def _fold(
+    steps: Sequence[_ChannelStep], environment: Environment
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """The steps as one scale followed by one bias."""
+    scale = bias = None
+    for step in steps:
+        operand = jnp.asarray(
+            environment.take(step.operand, shape=[math.prod(step.operand.shape)]),
+            step.operand.dtype,
+        )
+        if step.scales:
+            factor = operand if step.name == "mul" else 1 / operand
+            scale = factor if scale is None else scale * factor
+            bias = None if bias is None else bias * factor
+        else:
+            term = operand if step.name == "add" else -operand
+            bias = term if bias is None else bias + term
+    return scale, bias
+
+
+def _describe(steps: Sequence[_ChannelStep]) -> list[str]:
+    if not any(step.scales for step in steps):
+        return ["bias"] if steps else []
+    if [step.name for step in steps] == ["add", "mul"]:
+        return ["bias", "scale"]
+    return ["folded batch norm" if len(steps) > 1 else "scale"]
+
+
+def replace_layer(
+    graph: Graph, node: Node, product: Product, backend: Backend, fuses: bool
+) -> None:
+    x, w, y_order, folds = product.x, product.w, product.y_order, _folds(product.w, node.output)
+    unfused = Aligned.itself(node.output)
+    steps, result = _channel_steps(node, y_order[-1], folds) if fuses else ([], unfused)
+    epilogue = Epilogue(result)
+    if fuses:
+        epilogue.take_residual()
+        epilogue.take_activation()
+        if not folds and (scaled := arithmetic_on(epilogue.result, ["sub", "mul", "div"])):
+            epilogue.advice = _NOT_FOLDED if len(scaled[1].before_views().axes) == 1 else None
+    y_shape = permuted(node.output.shape, y_order)
+
+    def run(environment: Environment) -> None:
+        scale, bias = _fold(steps, environment)
+        weights = environment.take(w)
+        if scale is not None:
+            others = [axis for axis in range(weights.ndim) if axis != product.outputs_axis]
+            weights = weights * jnp.expand_dims(scale, others)
+        operands = environment.take(x, product.x_order), weights
+        y = primitives.apply_filter(
+            product.op,
+            *(product.prepare(*operands) if product.prepare else operands),
+            None if bias is None else jnp.broadcast_to(bias, y_shape[-1:]),
+            epilogue.residual.take(environment, y_order, y_shape) if epilogue.residual else None,
+            epilogue.activation,
+            geometry=product.geometry,
+            backend=backend,
+        )
+        epilogue.result.put(environment, y, y_order)
+
+    fused = [*product.fused, *_describe(steps), *epilogue.fused]
+    kernel = Kernel(product.name, run, fused, epilogue.advice)
+    inputs = [x, w, *(step.operand for step in steps), *epilogue.inputs]
+    graph.replace(node, kernel, inputs, [epilogue.result.value])

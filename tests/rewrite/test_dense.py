@@ -1,0 +1,90 @@
+"""Large matrix products under `accelerate`, against stock JAX."""
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+
+import jax_mkl
+from tests.rewrite.comparing import check, compare, normal
+
+# Square, so that shapes alone cannot tell a wrong axis from the right one.
+X, W, BIAS = normal(256, 256), normal(256, 256, seed=1) / 16, normal(256)
+
+
+def layer_scale(x, w, b):
+    return x + (x @ w + b) * jnp.cos(b)
+
+
+def products(**named):
+    return pytest.mark.parametrize(("function", "expected"), named.values(), ids=list(named))
+
+
+@products(
+    everything=(lambda x, w, b: jax.nn.gelu(x @ w + b + x), ["dense+bias+residual+gelu"]),
+    out_in=(lambda x, w, b: jax.nn.relu(jnp.inner(x, w) + b), ["dense+bias+relu"]),
+    layer_scale=(layer_scale, ["dense+bias+scale+residual"]),
+    out_in_scaled=(lambda x, w, b: jnp.inner(x, w) * b, ["dense+scale"]),
+    bias_on_rows=(lambda x, w, b: x @ w + b[:, None], ["dense"]),
+    with_itself=(lambda x, w, b: jnp.tanh(w @ w), ["dense+tanh"]),
+    in_a_loop=(lambda x, w, b: lax.fori_loop(0, 2, lambda _, x: x @ w, x), ["dense"]),
+    summed_over_rows=(lambda x, w, b: lax.dot_general(x, w, (([0], [0]), ((), ()))), []),
+    batched=(lambda x, w, b: jnp.einsum("bij,bjk->bik", x[None], w[None]), []),
+    small=(lambda x, w, b: x[:64] @ w, []),
+    widening=(
+        lambda x, w, b: jnp.dot(
+            *(a.astype("bfloat16") for a in (x, w)), preferred_element_type="f"
+        ),
+        [],
+    ),
+    named_algorithm=(lambda x, w, b: jnp.dot(x, w, precision="F32_F32_F32"), []),
+)
+def test_products(function, expected):
+    assert check(function, X, W, BIAS) == expected
+
+
+@settings(max_examples=8)
+@given(st.permutations("abu"), st.sampled_from(["io", "oi"]), st.booleans(), st.booleans())
+def test_any_spelling(rows, weights, weights_first, channels_first):
+    """`u` is a unit axis. Channels-first input is a transposed result of another layer."""
+    sizes = {"a": 16, "b": 16, "u": 1}
+    x, rows = normal(*map(sizes.get, rows), 256), "".join(rows)
+
+    def function(x, w, bias):
+        x, axes = x @ w, f"{rows}i"
+        if channels_first:
+            x, axes = jnp.moveaxis(x, -1, 1), f"{rows[0]}i{rows[1:]}"
+        contracted = [axes.index("i")], [weights.index("i")]
+        if not weights_first:
+            return jax.nn.silu(lax.dot_general(x, w, (contracted, ((), ()))) + bias)
+        y = lax.dot_general(w, x, (contracted[::-1], ((), ())))
+        return jax.nn.silu(y + bias[:, None, None, None])
+
+    assert check(function, x, W, BIAS) == ["dense", "dense+bias+silu"]
+
+
+def test_flax_and_equinox_layers():
+    flax = nn.Dense(256)
+    assert check(flax.apply, flax.init(jax.random.key(0), X), X) == ["dense+bias"]
+    linear = eqx.nn.Linear(256, 256, key=jax.random.key(0))
+    assert check(lambda layer, x: jax.vmap(layer)(x), linear, X) == ["dense+bias"]
+
+
+def test_second_order_and_mapped_weights():
+    def loss(w):
+        return jax.nn.gelu(X @ w + BIAS).sum()
+
+    def curvature(loss):
+        return jax.vmap(lambda w: jax.jvp(jax.grad(loss), [w], [w]))
+
+    targets = compare(curvature(jax_mkl.accelerate(loss)), curvature(loss), jnp.stack([W, W.T]))
+    assert {"conv", "conv_filter_grad", "activation"} <= set(targets)
+
+
+def test_the_xla_backend_leaves_products_as_they_are():
+    with jax_mkl.backend("xla"):
+        assert not jax_mkl.explain(jnp.dot, X, W)

@@ -6,8 +6,6 @@
 The weights are timm/resnet18.a1_in1k from the Hugging Face Hub, a download of 47 MB.
 """
 
-import timeit
-
 import flax.linen as nn
 import jax
 import numpy as np
@@ -15,10 +13,13 @@ from flax.traverse_util import unflatten_dict
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from sklearn.datasets import load_sample_images
+from timing import milliseconds
 
 import jax_mkl
 
 CHECKPOINT = "timm/resnet18.a1_in1k"
+# Of each colour in ImageNet.
+MEAN, DEVIATION = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 
 
 def conv_norm(x, features, size, stride, names):
@@ -69,14 +70,14 @@ def load_images():
     """scikit-learn's two photographs, cropped and normalised as for ImageNet."""
     photos = np.stack(load_sample_images().images)[:, :, 106:533] / np.float32(255)
     photos = jax.image.resize(photos, (len(photos), 224, 224, 3), "linear")
-    return (photos - np.float32([0.485, 0.456, 0.406])) / np.float32([0.229, 0.224, 0.225])
+    return (photos - MEAN) / DEVIATION
 
 
 def measure(name, apply, variables, images):
     predict = jax.jit(apply)
     logits = np.asarray(predict(variables, images))
-    times = timeit.repeat(lambda: predict(variables, images).block_until_ready(), number=1)
-    print(f"{name:12} {min(times) * 1000:6.1f} ms, ImageNet classes {logits.argmax(-1).tolist()}")
+    (time,) = milliseconds(lambda: predict(variables, images), turns=5)
+    print(f"{name:12} {time:6.1f} ms, ImageNet classes {logits.argmax(-1).tolist()}")
     return logits
 
 

@@ -7,7 +7,6 @@ Ranges are calibrated on crops of one of scikit-learn's photographs and the answ
 crops of the other, then the other way round. So no answer is for an image that calibration saw.
 """
 
-import time
 from functools import partial
 
 import jax
@@ -15,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
 from PIL import Image
-from resnet18 import load_variables
+from resnet18 import DEVIATION, MEAN, load_variables
 from sklearn.datasets import load_sample_images
+from timing import milliseconds
 
 import jax_mkl
 
@@ -123,15 +123,14 @@ def predict_int8(layers, codings, images):
     return jax_mkl.quantized_dense(means, w, bias, x_scale=scale, w_scale=w_scale)
 
 
-def crops(photo):
+def crops(photo, count=BATCH):
     """Squares of many sizes, normalised as for ImageNet."""
     rng, squares = np.random.default_rng(0), []
-    for size in np.linspace(224, min(photo.shape[:2]), BATCH).astype(int):
+    for size in np.linspace(224, min(photo.shape[:2]), count).astype(int):
         top, left = rng.integers(np.subtract(photo.shape[:2], size - 1))
         square = Image.fromarray(photo[top : top + size, left : left + size])
         squares.append(np.float32(square.resize((224, 224))) / 255)
-    mean, deviation = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
-    return jnp.asarray((np.stack(squares) - mean) / deviation)
+    return jnp.asarray((np.stack(squares) - MEAN) / DEVIATION)
 
 
 def report_agreement(expected, actual):
@@ -143,17 +142,6 @@ def report_agreement(expected, actual):
     )
     print(f"and among its first five on {sum(in_top_five)}.")
     print(f"The logits correlate by {np.mean(correlations):.4f}, at worst {min(correlations):.4f}.")
-
-
-def milliseconds(*functions, turns=15):
-    """The median time of each. They take turns, so that a busy machine slows all alike."""
-    times = np.zeros((turns, len(functions)))
-    for turn, index in np.ndindex(times.shape):
-        functions[index]().block_until_ready()
-        start = time.perf_counter()
-        functions[index]().block_until_ready()
-        times[turn, index] = time.perf_counter() - start
-    return np.median(times, axis=0) * 1000
 
 
 def main():

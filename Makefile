@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # A version to hold JAX to. Give each version a VENV of its own.
 JAX ?=
-# Passed on to pytest, the demo or the benchmarks.
+# Passed on to pytest, the demo, the benchmarks or the notebooks.
 ARGS ?=
 
 python := $(VENV)/bin/python
@@ -18,7 +18,7 @@ build_flags := --config-settings=build-dir=$(BUILD)
 native_inputs := CMakeLists.txt pyproject.toml jax_mkl/_version.py $(shell find csrc) \
 	$(shell find build_support -type f -not -name '*.pyc')
 
-.PHONY: test demo bench bench-peers notebooks stress sanitize lint install wheel clean
+.PHONY: test demo bench bench-peers notebooks notebooks-short stress sanitize lint install wheel clean
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -37,7 +37,10 @@ bench-peers: $(VENV)/.extra-bench install
 	$(python) -m benchmarks --peer-python $(VENV)-peers/bin/python $(ARGS)
 
 notebooks: $(VENV)/.extra-notebooks install
-	$(with_venv) jupyter-execute --inplace notebooks/*.ipynb
+	$(with_venv) $(python) notebooks/run.py $(ARGS)
+
+notebooks-short: $(VENV)/.extra-notebooks install
+	$(with_venv) $(python) notebooks/run.py --short $(ARGS)
 
 stress: $(VENV)/.extra-test install sanitize
 	JAX_MKL_STRESS=1 $(python) -m pytest -s tests/scale/test_stress.py

@@ -81,6 +81,11 @@ LARGE = {
     "one vector wide": Case(2, (5, 6, 61), (3, 2, 3), 16, 13, padding=((1, 1), (0, 1), (1, 1))),
     "one vector wide, cropped": Case(3, (9, 40), (5, 3), 9, 40, padding=((6, -1), (-2, 17))),
     "one vector wide, long sums": Case(2, (12, 14), (3, 3), 37, 16, padding=((1, 1), (4, 0))),
+    "small images": Case(8, (5, 7), (3, 3), 150, 120, padding=1),
+    "small strided images": Case(12, (9, 12), (3, 4), 64, 64, strides=(2, 3), padding=(1, 2)),
+    "small dilated images": Case(12, (7, 6), (3, 2), 64, 128, dilation=(3, 2), padding=2),
+    "small volumes": Case(8, (3, 4, 5), (3, 3, 3), 64, 62, padding=1),
+    "small images, unread pixels": Case(16, (8, 8), (1, 1), 64, 40, strides=2),
     "one image for all threads": Case(1, (64, 64), (3, 3), 16, 32, padding=1),
     "half type in chunks": Case(7, (30, 30), (3, 3), 20, 40, padding=1, dtype="bfloat16"),
     "half type, one image": Case(1, (70, 70), (3, 3), 24, 24, padding=1, dtype="float16"),
@@ -109,7 +114,15 @@ def test_tiles_chunks_and_threads(method, name):
 
 @each_method
 @pytest.mark.parametrize(
-    "name", ["patches", "chunks of pixels", "many inputs", "thin groups", "one vector wide"]
+    "name",
+    [
+        "patches",
+        "chunks of pixels",
+        "many inputs",
+        "thin groups",
+        "one vector wide",
+        "small images",
+    ],
 )
 def test_large_filters_with_channels_first(method, name):
     check(LARGE[name], method, filter_first=True)

@@ -28,6 +28,8 @@ class TensorFlow(Layers):
     def conv(self, name, x, outputs, size, stride=1, *, depthwise=False, bias=False):
         kernel = self.weights[name]["kernel"]
         mode = "SAME" if padding(size) else "VALID"
+        if size < stride:
+            x = x[:, stride - size :, stride - size :]  # Mirrored, the unread pixels come first.
         if depthwise:
             kernel = tf.reshape(kernel, (size, size, outputs, 1))
             x = tf.nn.depthwise_conv2d(x, kernel, (1, stride, stride, 1), mode)

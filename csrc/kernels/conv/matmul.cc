@@ -260,6 +260,20 @@ class InputGrad final : public MatmulKernel {
   int64_t bands_, image_sets_;
 };
 
+bool IsWorthSkippingPadding(const Problem& p) {
+  if (p.taps() > Reached::kMostTaps || p.inputs < 32 || p.outputs < 32) return false;
+  double share = 1;
+  for (const Axis& axis : p.axes) {
+    if (axis.dilation > 1 || axis.output > 4096) return false;
+    int64_t inside = 0;
+    for (int64_t at = 0; at < axis.output; ++at)
+      inside += std::max<int64_t>(axis.TapsInside(at).size(), 0);
+    share *= static_cast<double>(inside) / (axis.output * axis.taps);
+  }
+  // Looking up each pixel costs nearly a tenth more than stepping to it.
+  return share < 0.88;
+}
+
 // A task sums one part of the pixels into one block of rows and columns of that part's gradient.
 class FilterGrad final : public MatmulKernel {
  public:
@@ -330,6 +344,28 @@ class FilterGrad final : public MatmulKernel {
             std::clamp<int64_t>(2 * (dy.bytes() + x.bytes()) / (steps * kTilePixels), 24, 64)};
   }
 
+  void FindReached(Range pixels, Reached& reached) const {
+    reached.taps = problem_.taps();
+    reached.channels = problem_.inputs;
+    std::fill_n(reached.counts, reached.taps, 0);
+    const auto& [depth, height, width] = problem_.axes;
+    for (int64_t row = 0; row < pixels.size(); ++row) {
+      const int64_t pixel = pixels.begin + row, line = pixel / width.output;
+      const Range ws = width.TapsInside(pixel % width.output),
+                  hs = height.TapsInside(line % height.output);
+      const Range ds = depth.TapsInside(line / height.output % depth.output);
+      const Reached::Step step{static_cast<uint32_t>(row * kTileStride * 4),
+                               static_cast<uint32_t>(row * panels_.width * 4)};
+      for (int64_t d = ds.begin; d < ds.end; ++d) {
+        for (int64_t h = hs.begin; h < hs.end; ++h) {
+          const int64_t first = (d * height.taps + h) * width.taps;
+          for (int64_t tap = first + ws.begin; tap < first + ws.end; ++tap)
+            reached.steps[tap][reached.counts[tap]++] = step;
+        }
+      }
+    }
+  }
+
   void AddTile(const Buffers& buffers, const Share& share, float* tile, float* dy) const {
     const int64_t width = panels_.width, depth = share.pixels.size();
     for (int64_t panel = 0; panel * width < share.columns.size(); ++panel) {
@@ -343,14 +379,17 @@ class FilterGrad final : public MatmulKernel {
       JAX_MKL_DISPATCH(MatmulLoops, AddRows)(gathered, depth, width, columns.size(), total);
     }
     Lookahead lookahead = NextTile(buffers, share);
+    Reached reached;
+    if (skips_padding_) FindReached(share.pixels, reached);
     const int64_t step = PieceSize(share.rows.size(), kTileDepth, kRowMultiple);
     for (int64_t first = share.rows.begin; first < share.rows.end; first += step) {
       const Range rows{first, std::min(first + step, share.rows.end)};
       Gather(InputWindows(share.group), buffers.source, share.pixels, rows, tile);
+      reached.first_column = first;
       JAX_MKL_DISPATCH(MatmulLoops, Multiply)
       ({tile, true, rows.size(), depth, share.columns.size(), dy, width, width, kTilePixels * width,
         share.gradient + (first - share.rows.begin) * width, width, panels_.panel_size(),
-        share.accumulate, lookahead});
+        share.accumulate, lookahead, skips_padding_ ? &reached : nullptr});
     }
   }
 
@@ -368,6 +407,7 @@ class FilterGrad final : public MatmulKernel {
     }
   }
 
+  const bool skips_padding_ = IsWorthSkippingPadding(problem_);
   bool whole_;
   int64_t task_rows_, row_blocks_, parts_;
   Region gradients_, dy_;

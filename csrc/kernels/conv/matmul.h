@@ -47,6 +47,22 @@ struct Lookahead {
   int64_t pace = 64;
 };
 
+// For each tap, the pixels of a tile at which it reads the input and not the padding. The others
+// hold zeros, which a product with the tile's transpose need not multiply.
+struct Reached {
+  static constexpr int64_t kMostTaps = 27;
+
+  // Byte offsets of a pixel's row in the tile and in a panel.
+  struct Step {
+    uint32_t tile, panel;
+  };
+
+  int64_t taps, channels;
+  int64_t first_column;  // Of a window, in the tile.
+  int64_t counts[kMostTaps];
+  Step steps[kMostTaps][kTilePixels];
+};
+
 // Rows of floats in panels: c = a * b, or c += a * b. `a` is a tile, or a tile's transpose.
 struct MatrixProduct {
   const float* a;
@@ -58,6 +74,7 @@ struct MatrixProduct {
   int64_t c_row_stride, c_panel_stride;
   bool accumulate;
   Lookahead& lookahead;
+  const Reached* reached = nullptr;
 };
 
 template <Isa>

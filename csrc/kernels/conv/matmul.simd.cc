@@ -23,6 +23,17 @@ JAX_MKL_INLINE int64_t TakeUpcoming(Lookahead& lookahead, int64_t steps, const v
   return CeilDiv(bytes, steps);
 }
 
+// The tap that all of these columns of a tile belong to, or -1.
+JAX_MKL_INLINE int64_t SoleTap(const Reached* reached, int64_t column, int64_t count) {
+  if (!reached) return -1;
+  const int64_t first = reached->first_column + column, tap = first / reached->channels;
+  return first + count <= (tap + 1) * reached->channels && tap < reached->taps ? tap : -1;
+}
+
+JAX_MKL_INLINE const float* After(const float* start, uint32_t bytes) {
+  return reinterpret_cast<const float*>(reinterpret_cast<const std::byte*>(start) + bytes);
+}
+
 template <int kRows, int kVectors, bool kTransposed>
 [[gnu::noinline]] void MultiplyPanel(const MatrixProduct& product, const float* panel, float* c) {
   constexpr int64_t kRowStep = kTransposed ? 1 : kTileStride;
@@ -32,13 +43,21 @@ template <int kRows, int kVectors, bool kTransposed>
     F32 sums[kRows][kVectors] = {};
     const float *a = product.a + row * kRowStep, *b = panel;
     const void* fetched = a;
-    const int64_t step = TakeUpcoming(product.lookahead, depth, fetched);
-    for (int64_t k = 0; k < depth; ++k, a += kDepthStep, b += width) {
+    const int64_t tap = kTransposed ? SoleTap(product.reached, row, kRows) : -1;
+    const int64_t count = tap < 0 ? depth : product.reached->counts[tap];
+    const int64_t step = TakeUpcoming(product.lookahead, count, fetched);
+    const auto add = [&](int64_t k, const float* a, const float* b) JAX_MKL_INLINE_LAMBDA {
       Prefetch(fetched, k * step);
 #pragma GCC unroll 12
       for (int r = 0; r < kRows; ++r) {
         for (int v = 0; v < kVectors; ++v) sums[r][v] += a[r * kRowStep] * Load(b + v * kLanes);
       }
+    };
+    if (tap < 0) {
+      for (int64_t k = 0; k < depth; ++k, a += kDepthStep, b += width) add(k, a, b);
+    } else {
+      const Reached::Step* steps = product.reached->steps[tap];
+      for (int64_t k = 0; k < count; ++k) add(k, After(a, steps[k].tile), After(b, steps[k].panel));
     }
     const bool accumulate = product.accumulate;
 #pragma GCC unroll 12

@@ -14,16 +14,14 @@ class Narrow final : public Kernel {
  public:
   explicit Narrow(const Problem& p) : plan_{p, p.axes, 0} {
     const int64_t reads = p.source_channels(), rows = p.taps() * reads;
-    const int64_t read_stride = p.forward() ? p.input_stride() : p.output_stride();
-    const int64_t write_stride = p.forward() ? p.output_stride() : p.input_stride();
     panels_ = {rows,
                rows,
                1,
                p.result_channels(),
                kLanes,
                kLanes,
-               {p.tap_stride(), reads, read_stride},
-               {write_stride}};
+               {p.tap_stride(), reads, p.source_stride()},
+               {p.result_stride()}};
     for (Axis& axis : plan_.axes) {
       if (!p.forward())
         axis = {axis.output, axis.input, axis.taps, 1, 1, axis.taps - 1 - axis.padding};

@@ -9,12 +9,6 @@ namespace {
 
 using namespace simd;
 
-// The taps of one axis that lie inside the source, for the result's position `at`.
-JAX_MKL_INLINE Range TapsInside(const Axis& axis, int64_t at) {
-  return {std::max<int64_t>(axis.padding - at, 0),
-          std::min(axis.input + axis.padding - at, axis.taps)};
-}
-
 // The sums of kRun pixels, from `first` on in one row of the result.
 template <int kRun>
 [[gnu::noinline]] void SumRun(const NarrowPlan& plan, const float* source, const float* filter,
@@ -24,7 +18,7 @@ template <int kRun>
   const int64_t channels = plan.problem.source_channels();
   const int64_t at_height = row % height.output, at_depth = row / height.output % depth.output;
   const int64_t image = row / height.output / depth.output, start = first - width.padding;
-  const Range depths = TapsInside(depth, at_depth), heights = TapsInside(height, at_height);
+  const Range depths = depth.TapsInside(at_depth), heights = height.TapsInside(at_height);
   const Range inside{std::max<int64_t>(-start, 0), std::min<int64_t>(width.input - start, kSpan)};
   // The input's gradient reads the window backwards.
   const int64_t tap_step = (plan.problem.forward() ? 1 : -1) * channels * kLanes;

@@ -19,15 +19,7 @@ constexpr int64_t kMultiplicationsPerTask = 8 << 20;
 Panels PanelsOf(const Problem& p) {
   const int64_t depth = p.source_channels(), columns = p.result_channels();
   const int64_t width = WidthFor(columns);
-  const FilterIndex inputs{p.input_stride()}, outputs{p.output_stride()};
-  return {depth,
-          depth,
-          1,
-          columns,
-          width,
-          width,
-          p.forward() ? inputs : outputs,
-          p.forward() ? outputs : inputs};
+  return {depth, depth, 1, columns, width, width, {p.source_stride()}, {p.result_stride()}};
 }
 
 // Each worker packs the block that it is about to use, which leaves that in its own cache. Its

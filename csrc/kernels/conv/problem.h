@@ -1,11 +1,13 @@
 // One direction of a convolution, checked and in one form. Activations are channels-last.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
 #include "runtime/activation.h"
 #include "runtime/call.h"
+#include "runtime/range.h"
 
 namespace jax_mkl::conv {
 
@@ -20,6 +22,11 @@ struct Axis {
 
   int64_t extent() const { return (taps - 1) * dilation + 1; }
   int64_t high_padding() const { return (output - 1) * stride + extent() - input - padding; }
+  // Without dilation: the taps that read the input for an output position, or a reversed range.
+  Range TapsInside(int64_t at) const {
+    const int64_t start = at * stride - padding;
+    return {std::max<int64_t>(-start, 0), std::min(input - start, taps)};
+  }
   bool pointwise() const { return taps == 1 && stride == 1 && padding == 0 && input == output; }
   bool trivial() const { return pointwise() && input == 1; }
 };
@@ -58,6 +65,8 @@ struct Problem {
   int64_t tap_stride() const { return filter_first ? 1 : inputs * output_channels(); }
   int64_t input_stride() const { return filter_first ? taps() : output_channels(); }
   int64_t output_stride() const { return filter_first ? taps() * inputs : 1; }
+  int64_t source_stride() const { return forward() ? input_stride() : output_stride(); }
+  int64_t result_stride() const { return forward() ? output_stride() : input_stride(); }
 };
 
 // One instance's arrays.

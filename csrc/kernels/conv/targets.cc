@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "kernels/conv/epilogue.h"
+#include "kernels/conv/indirect.h"
 #include "kernels/conv/kernel.h"
 #include "kernels/conv/narrow.h"
 #include "runtime/memory.h"
@@ -39,6 +40,7 @@ std::unique_ptr<Kernel> PlanKernel(const Problem& problem, const Threads& thread
   // oneDNN's kernels are bound by their loads where the result is one vector wide.
   std::unique_ptr<Kernel> kernel =
       problem.method == Method::kOneDnn ? PlanNarrow(problem) : nullptr;
+  if (!kernel && problem.method <= Method::kMatmul) kernel = PlanIndirect(problem, threads);
   if (!kernel && problem.method == Method::kOneDnn) kernel = PlanOneDnn(problem, threads);
   const bool channelwise = problem.method == Method::kChannelwise ||
                            (problem.method == Method::kOneDnn && problem.groups > 1);

@@ -18,6 +18,7 @@ from benchmarks.suite import Task, load_suite
 
 _WARM_UP_SECONDS = 0.1
 _LONG_CALL_SECONDS = 0.5  # one such call is warm-up enough
+_UNAFFECTED_SECONDS = 5.0
 
 
 def time_calls(task: Task, seconds: float) -> list[float]:
@@ -93,7 +94,10 @@ class Worker:
 
     def turn(self, seconds: float) -> float:
         samples = time_calls(self.task, seconds)
-        # The first call finds the caches full of another peer's data.
+        # The first call finds the caches full of another peer's data, and a virtual machine may
+        # have taken its freed pages back. Only a very long call is hardly slowed by that.
+        if len(samples) == 1 and samples[0] < _UNAFFECTED_SECONDS:
+            samples += time_calls(self.task, 0)
         return statistics.median(samples[1:] or samples) / self.task.calls
 
 

@@ -46,9 +46,10 @@ class Kernel {
   int64_t scratch_bytes_ = 0;
 };
 
-// None of these takes an empty problem. The first two give null where they have no fast kernel.
+// None of these takes an empty problem. All but the last give null where they have no fast kernel.
 std::unique_ptr<Kernel> PlanOneDnn(const Problem& problem, const Threads& threads);
 std::unique_ptr<Kernel> PlanChannelwise(const Problem& problem, const Threads& threads);
+std::unique_ptr<Kernel> PlanWinograd(const Problem& problem, const Threads& threads);
 std::unique_ptr<Kernel> PlanMatmul(const Problem& problem, const Threads& threads);
 
 struct Range {

@@ -48,7 +48,7 @@ std::array<Axis, 3> ParseAxes(const Call& call, const Array& x, const Array& y, 
 Problem ParseProblem(const Call& call, Direction direction) {
   Problem problem{};
   problem.direction = direction;
-  problem.method = static_cast<Method>(call.Int("method", 0, 2));
+  problem.method = static_cast<Method>(call.Int("method", 0, 3));
   problem.groups = call.Int("groups", 1, kLargest);
   problem.filter_first = call.Flag("filter_first");
   problem.has_bias = call.Flag("bias");

@@ -12,7 +12,7 @@ namespace jax_mkl::conv {
 enum class Direction { kForward, kInputGrad, kFilterGrad };
 
 // In the order of Method in jax_mkl/ops/conv/costs.py.
-enum class Method { kOneDnn, kMatmul, kChannelwise };
+enum class Method { kOneDnn, kMatmul, kChannelwise, kWinograd };
 
 // Output position o reads input positions o * stride + tap * dilation - padding.
 struct Axis {

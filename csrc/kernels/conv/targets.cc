@@ -37,6 +37,7 @@ int UsefulThreads(const Problem& problem, const Threads& threads, int64_t instan
 std::unique_ptr<Kernel> PlanKernel(const Problem& problem, const Threads& threads) {
   std::unique_ptr<Kernel> kernel;
   if (problem.method == Method::kOneDnn) kernel = PlanOneDnn(problem, threads);
+  if (problem.method == Method::kWinograd) kernel = PlanWinograd(problem, threads);
   const bool channelwise = problem.method == Method::kChannelwise ||
                            (problem.method == Method::kOneDnn && problem.groups > 1);
   if (!kernel && channelwise) kernel = PlanChannelwise(problem, threads);

@@ -1,29 +1,12 @@
 #include "kernels/packed/winograd.h"
 
-#include "runtime/simd.h"
+#include "kernels/winograd/algebra_simd.h"
 
 namespace jax_mkl::packed {
 namespace {
 
 using namespace simd;
-
-// Applies a transform of `kFrom` values into `kTo` along both axes of a square.
-template <int kFrom, int kTo, class Read, class Transform, class Write>
-JAX_MKL_INLINE void AlongBothAxes(const Read& read, const Transform& transform,
-                                  const Write& write) {
-  std::array<F32, kTo> rows[kFrom];
-#pragma GCC unroll 4
-  for (int row = 0; row < kFrom; ++row) {
-    rows[row] =
-        transform([&](int column) JAX_MKL_INLINE_LAMBDA { return read(row * kFrom + column); });
-  }
-#pragma GCC unroll 4
-  for (int column = 0; column < kTo; ++column) {
-    const auto values = transform([&](int row) JAX_MKL_INLINE_LAMBDA { return rows[row][column]; });
-#pragma GCC unroll 4
-    for (int row = 0; row < kTo; ++row) write(row * kTo + column, values[row]);
-  }
-}
+using winograd::AlongBothAxes;
 
 }  // namespace
 

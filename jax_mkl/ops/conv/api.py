@@ -40,6 +40,7 @@ def conv(
     residual: ArrayLike | Blocked | None = None,
     activation: ActivationLike = None,
     data_format: str = "channels_last",
+    winograd: bool = False,
 ) -> jax.Array:
     """``activation(conv(x, w) + bias + residual)``, over 1 to 3 spatial axes.
 
@@ -57,6 +58,9 @@ def conv(
         residual: Anything that broadcasts to the result.
         activation: A name such as ``"relu"`` or ``"gelu"``, or a ``(low, high)`` clamp.
         data_format: ``"channels_last"``, ``"channels_first"``, or a layout such as ``"NCHW"``.
+        winograd: Allows Winograd's algorithm, here and in all derivatives, where it fits (3x3,
+            no strides, dilation or groups) and is faster. It has a larger rounding error, and
+            spreads a NaN or an infinity over tiles of 4x4 pixels.
 
     Example:
         >>> import jax.numpy as jnp, jax_mkl
@@ -71,6 +75,7 @@ def conv(
         dilation=dilation,
         groups=groups,
         data_format=data_format,
+        winograd=winograd,
     )
     return convolve("conv", x, w, bias, residual, activation, describe)
 
@@ -133,6 +138,7 @@ def conv_input_grad(
     dilation: Ints = 1,
     groups: int = 1,
     data_format: str = "channels_last",
+    winograd: bool = False,
 ) -> jax.Array:
     """The gradient of ``conv`` for an input of ``input_shape``, given that of its result.
 
@@ -145,7 +151,7 @@ def conv_input_grad(
     op = "conv_input_grad"
     dy, w = promote(op, dy=dy, w=w)
     shapes = Shapes.parse(op, _shape(op, "input_shape", input_shape), w.shape, groups, data_format)
-    geometry = shapes.geometry(strides, padding, dilation)
+    geometry = shapes.geometry(strides, padding, dilation, winograd)
     shapes.check_cotangent(dy, geometry)
     return Layer(op, dy, w).apply(primitives.input_grad, geometry, shapes.layout)
 
@@ -160,6 +166,7 @@ def conv_filter_grad(
     dilation: Ints = 1,
     groups: int = 1,
     data_format: str = "channels_last",
+    winograd: bool = False,
 ) -> jax.Array:
     """The gradient of ``conv`` for weights of ``filter_shape``, given that of its result.
 
@@ -174,7 +181,7 @@ def conv_filter_grad(
     shapes = Shapes.parse(
         op, x.shape, _shape(op, "filter_shape", filter_shape), groups, data_format
     )
-    geometry = shapes.geometry(strides, padding, dilation)
+    geometry = shapes.geometry(strides, padding, dilation, winograd)
     shapes.check_cotangent(dy, geometry)
     x, dy = (to_channels_last(array, shapes.layout) for array in (x, dy))
     return primitives.filter_grad(x, dy, geometry=geometry, bias=False)[0]

@@ -22,6 +22,7 @@ class Method(enum.IntEnum):
     ONEDNN = 0
     MATMUL = 1  # Loops that gather windows into cache-sized tiles and multiply those.
     CHANNELWISE = 2  # Loops with whole groups in each vector: depthwise, and other thin groups.
+    WINOGRAD = 3  # Rounds differently, so it is asked for only where the caller has opted in.
 
 
 # The channels that fill the widest vector.

@@ -25,7 +25,14 @@ from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route, element_count
 from jax_mkl.core.window import Window
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.formulas import Epilogue
-from jax_mkl.ops.conv.geometry import Geometry, fit_window, move_groups, swapped, transposed_window
+from jax_mkl.ops.conv.geometry import (
+    Geometry,
+    Winograd,
+    fit_window,
+    move_groups,
+    swapped,
+    transposed_window,
+)
 
 Spec = Sequence[int]
 
@@ -85,6 +92,7 @@ class _Equation:
     precision: Any
     preferred_element_type: Any
     out_sharding: Any
+    winograd: Winograd | None  # Not one of lax's.
 
     @property
     def dtype(self) -> np.dtype:
@@ -180,7 +188,9 @@ class _Equation:
             return result
 
         first, second = (jax.ShapeDtypeStruct(tuple(shape), self.dtype) for shape in shapes)
-        geometry = replace(geometry, precision=self.precision)
+        geometry = replace(
+            geometry, precision=self.precision, winograd=self.winograd or Winograd.NEVER
+        )
         return Replacement(op, geometry, widen_and_prepare, restore_and_shard, (first, second))
 
 

@@ -10,6 +10,7 @@ Each instance has weights of its own, which is what ``vmap`` over weights needs.
 always channels-last, so that XLA can cancel the transposes between channels-first layers.
 """
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,9 +19,24 @@ import jax
 import jax.numpy as jnp
 
 from jax_mkl.core.arguments import LARGEST
+from jax_mkl.core.backend import Backend
 from jax_mkl.core.window import Window
 
 Shape = tuple[Any, ...]
+
+
+class Winograd(enum.Enum):
+    """Where Winograd's kernel may be used. Routes see no backend, so its say is part of this."""
+
+    NEVER = enum.auto()
+    WHERE_FASTER = enum.auto()
+    WHERE_IT_FITS = enum.auto()
+
+    @staticmethod
+    def of(allowed: bool, backend: Backend) -> "Winograd":
+        if not allowed:
+            return Winograd.NEVER
+        return Winograd.WHERE_IT_FITS if backend == "onednn" else Winograd.WHERE_FASTER
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,7 @@ class Geometry:
     filter_first: bool = False
     instance_axes: int = 0
     precision: Any = None  # For lax. It has no effect on a CPU.
+    winograd: Winograd = Winograd.NEVER
 
     @property
     def rank(self) -> int:

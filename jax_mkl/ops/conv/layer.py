@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax_mkl.core import arguments
 from jax_mkl.core.activation import Activation, parse_activation
 from jax_mkl.core.arguments import Ints, Layout
+from jax_mkl.core.backend import current_backend
 from jax_mkl.core.primitive import Op
 from jax_mkl.core.window import Padding, Window, parse_window
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.formulas import Epilogue
-from jax_mkl.ops.conv.geometry import Geometry, Shape
+from jax_mkl.ops.conv.geometry import Geometry, Shape, Winograd
 
 
 def promote(op: str, **named: Any) -> list[Any]:
@@ -82,9 +83,10 @@ def conv_geometry(
     dilation: Ints,
     groups: int,
     data_format: str,
+    winograd: bool = False,
 ) -> tuple[Geometry, Layout]:
     shapes = Shapes.parse(op, x, w, groups, data_format)
-    return shapes.geometry(strides, padding, dilation), shapes.layout
+    return shapes.geometry(strides, padding, dilation, winograd), shapes.layout
 
 
 def in_layout(shape: Shape, layout: Layout) -> Shape:
@@ -135,10 +137,13 @@ class Shapes:
     def window(self) -> Shape:
         return self.w[:-2] if self.layout.channels_last else self.w[2:]
 
-    def geometry(self, strides: Ints, padding: Padding, dilation: Ints) -> Geometry:
+    def geometry(
+        self, strides: Ints, padding: Padding, dilation: Ints, winograd: bool = False
+    ) -> Geometry:
         spatial = self.layout.spatial_shape(self.x)
         window = parse_window(self.op, spatial, self.window, strides, padding, dilation)
-        return Geometry(window, spatial, self.groups, not self.layout.channels_last)
+        wish = Winograd.of(arguments.flag(self.op, "winograd", winograd), current_backend())
+        return Geometry(window, spatial, self.groups, not self.layout.channels_last, winograd=wish)
 
     def check_cotangent(self, dy: jax.Array, geometry: Geometry) -> None:
         result = (*geometry.leading(self.x), *geometry.output_spatial, geometry.channels(self.w)[1])

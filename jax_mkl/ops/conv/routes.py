@@ -11,16 +11,16 @@ import numpy as np
 from jax_mkl.core.arguments import LARGEST
 from jax_mkl.core.custom_call import CustomCall, Shaped, nominal_shape
 from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route
-from jax_mkl.ops.conv import costs, formulas
+from jax_mkl.ops.conv import costs, formulas, winograd
 from jax_mkl.ops.conv.costs import Direction, Method, Work
 from jax_mkl.ops.conv.formulas import Epilogue
-from jax_mkl.ops.conv.geometry import Geometry
+from jax_mkl.ops.conv.geometry import Geometry, Winograd
 
 
 def forward(*operands: Shaped, geometry: Geometry, epilogue: Epilogue) -> Route | Declined:
     (y,) = formulas.forward_results(*operands, geometry=geometry)
     work = _work(Direction.FORWARD, operands[0], y, geometry)
-    if costs.prefers_adjoint(work):
+    if _takes_adjoint(work):
         return _with_adjoint_filter(operands, y, geometry, epilogue)
     return _route(work, operands, [y], _epilogue_attributes(epilogue))
 
@@ -33,7 +33,7 @@ def input_grad(*operands: Shaped, geometry: Geometry, epilogue: Epilogue) -> Rou
 
 def filter_grad(x: Shaped, dy: Shaped, *, geometry: Geometry, bias: bool) -> Route | Declined:
     work = _work(Direction.FILTER_GRAD, x, dy, geometry)
-    if not costs.prefers_adjoint(work):
+    if not _takes_adjoint(work):
         results = formulas.filter_grad_results(x, dy, geometry=geometry, bias=bias)
         return _route(work, (x, dy), results, {"bias": bias})
     route = filter_grad(dy, x, geometry=geometry.adjoint(), bias=False)
@@ -45,6 +45,10 @@ def filter_grad(x: Shaped, dy: Shaped, *, geometry: Geometry, bias: bool) -> Rou
         return [dw, formulas.bias_grad(dy, geometry)] if bias else [dw]
 
     return replace(route, run=run)
+
+
+def _takes_adjoint(work: Work) -> bool:
+    return costs.prefers_adjoint(work) and not winograd.is_chosen(work)
 
 
 def _with_adjoint_filter(
@@ -100,9 +104,11 @@ def _route(
         )
         return Route(call, call.kernel(*operands), costs.objection(work))
 
+    if geometry.winograd is Winograd.WHERE_IT_FITS and winograd.is_chosen(work):
+        return route_by(Method.WINOGRAD)
     if dtype != np.float32 and costs.suits_half_precision_units(work):
         # Only oneDNN has kernels that multiply half types without widening them.
         route = route_by(Method.ONEDNN)
         if "loops" not in route.kernel and not route.kernel.endswith("in float32"):
             return replace(route, objection=None)
-    return route_by(costs.choose_method(work))
+    return route_by(Method.WINOGRAD if winograd.is_chosen(work) else costs.choose_method(work))

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from jax_mkl.core import arguments
 from jax_mkl.core.backend import current_backend
 from jax_mkl.rewrite import programs
 from jax_mkl.rewrite.interpreter import Rewriter
@@ -16,7 +17,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
+def accelerate(fn: Callable[P, R], *, winograd: bool = False) -> Callable[P, R]:
     """Run the convolutions, pooling and norms of a stock JAX function on our kernels.
 
     Biases, residuals and activations are fused, frozen batch norms are folded into their
@@ -27,6 +28,8 @@ def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
     Args:
         fn: Any function or module that ``jit`` could trace. Arguments that are not arrays are
             static. State that it changes, such as Flax NNX variables, is written back.
+        winograd: Gives ``conv``'s option of that name to every stock convolution. It is faster on
+            3x3 layers, has a larger rounding error, and spreads a NaN further.
 
     Returns:
         A function with the same arguments and results, for use under any transformation. Outside
@@ -42,18 +45,20 @@ def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
     """
     if not callable(fn):
         raise TypeError(f"accelerate: fn must be callable, got {fn!r}")
+    winograd = arguments.flag("accelerate", "winograd", winograd)
 
     # A function's attributes are other decorators' marks, such as that of Flax's `compact`. A
     # module's are its state, and copies of them would go stale.
     @functools.wraps(fn, updated=["__dict__"] if inspect.isfunction(fn) else [])
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> Any:
-        rewriter = Rewriter(current_backend())
+        rewriter = Rewriter(current_backend(), winograd=winograd)
         with traced_call(fn, args, kwargs) as traced:
             if any(isinstance(const, jax.core.Tracer) for const in traced.consts):
                 return traced.finish(rewriter.run(traced.jaxpr, traced.consts))
             return traced.finish(programs.compiled(rewriter, traced.jaxpr)(*traced.consts))
 
-    accelerated.accelerates = fn, accelerated  # type: ignore[attr-defined]
+    if not winograd:  # Otherwise `explain` must trace the wrapper, to see the choice.
+        accelerated.accelerates = fn, accelerated  # type: ignore[attr-defined]
     return accelerated
 
 

@@ -10,10 +10,12 @@ from jax.extend import source_info_util
 
 from jax_mkl.core import compat
 from jax_mkl.core.backend import Backend, backend
+from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.rewrite import calls, layouts, patterns
 from jax_mkl.rewrite.calls import Orders
 from jax_mkl.rewrite.graph import Graph, Node
 from jax_mkl.rewrite.layouts import Environment
+from jax_mkl.rewrite.patterns.conv import allowing
 from jax_mkl.rewrite.state import traced_call
 
 # jax.numpy and jax.nn wrap pieces of our patterns in `jit`. None is longer than this.
@@ -25,6 +27,7 @@ class Rewriter:
     backend: Backend
     # Off in derivative rules: a fused op need not be linear in the tangents, as they must be.
     fuses: bool = True
+    winograd: bool = False
     # Is shown every node that runs, in all nested programs.
     observer: Callable[[Node], None] | None = None
 
@@ -59,7 +62,8 @@ class Rewriter:
         for value, array, order in zip(graph.inputs, arrays, orders, strict=True):
             value.order = order
             environment.put(value, array, order)
-        patterns.apply(graph, self.backend, self.fuses)
+        with allowing(graph, Winograd.of(self.winograd, self.backend)):
+            patterns.apply(graph, self.backend, self.fuses)
         reads: Counter[Any] = Counter()
         for node in graph.schedule():
             scope = source_info_util.current_name_stack() + node.scope

@@ -1,7 +1,8 @@
 """A convolution, with the padding before it and all that its kernel can apply after it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax_mkl.core.backend import Backend
 from jax_mkl.core.routing import Declined, element_count
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.general import Replacement, recognize
+from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.rewrite.graph import Graph, Kernel, Node, Order, Value
 from jax_mkl.rewrite.layouts import Environment, permuted, permuted_type
 from jax_mkl.rewrite.patterns import single
@@ -29,6 +31,17 @@ _NOT_FOLDED = (
 
 def channels_last(spec: Sequence[int]) -> Order:
     return tuple(map(int, (spec[0], *spec[2:], spec[1])))
+
+
+@contextmanager
+def allowing(graph: Graph, winograd: Winograd) -> Iterator[None]:
+    """Meanwhile each convolution has one more parameter, which ``recognize`` reads."""
+    stock = {node: node.eqn for node in graph.named("conv_general_dilated")}
+    for node, eqn in stock.items():
+        node.eqn = eqn.replace(params={**eqn.params, "winograd": winograd})
+    yield
+    for node, eqn in stock.items():
+        node.eqn = eqn
 
 
 def replace_all(graph: Graph, backend: Backend, fuses: bool) -> None:

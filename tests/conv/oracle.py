@@ -14,6 +14,7 @@ import jax_mkl
 from jax_mkl.ops.conv import costs
 
 TOLERANCES = {"float32": 2e-5, "float64": 1e-12, "bfloat16": 2**-7, "float16": 2**-10}
+DIRECT_METHODS = [method for method in costs.Method if method is not costs.Method.WINOGRAD]
 
 
 def random(shape, seed=0, dtype="float32"):

@@ -10,14 +10,13 @@ from hypothesis import strategies as st
 
 from jax_mkl.core.activation import Activation
 from jax_mkl.core.window import parse_window
-from jax_mkl.ops.conv.costs import Method
 from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.ops.conv.primitives import apply_filter, filter_grad, forward, input_grad
-from tests.conv.oracle import Case, assert_close, cases, forced, random
+from tests.conv.oracle import DIRECT_METHODS, Case, assert_close, cases, forced, random
 from tests.support import targets_in
 
 pytestmark = pytest.mark.kernel
-each_method = pytest.mark.parametrize("method", Method, ids=lambda method: method.name)
+each_method = pytest.mark.parametrize("method", DIRECT_METHODS, ids=lambda method: method.name)
 
 
 @lru_cache(maxsize=1)

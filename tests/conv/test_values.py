@@ -12,7 +12,16 @@ from jax import lax
 
 import jax_mkl
 from jax_mkl.ops.conv.costs import Method
-from tests.conv.oracle import Case, assert_close, cases, forced, random, stock_conv, with_gradients
+from tests.conv.oracle import (
+    DIRECT_METHODS,
+    Case,
+    assert_close,
+    cases,
+    forced,
+    random,
+    stock_conv,
+    with_gradients,
+)
 from tests.support import custom_calls, run
 
 ACTIVATIONS = {
@@ -139,7 +148,7 @@ def assert_keeps_nan_and_infinities(channels, groups):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("method", Method, ids=lambda method: method.name)
+@pytest.mark.parametrize("method", DIRECT_METHODS, ids=lambda method: method.name)
 @pytest.mark.parametrize("channels", [1, 3, 16, 17, 35])
 def test_fused_clamps_keep_nan_and_infinities(method, channels):
     with forced(method):

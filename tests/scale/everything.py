@@ -96,7 +96,16 @@ def inference(x):
     ]
 
 
-FUNCTIONS = {f.__name__: f for f in (pooling, convolution, normalisation, arrays, inference)}
+def winograd(x):
+    def layer(x, w, bias):
+        return jax_mkl.conv(x, w, bias, residual=x, activation="relu6", winograd=True)
+
+    return with_gradients(layer, x, fixed(3, 3, 16, 16) / 8, fixed(16))
+
+
+FUNCTIONS = {
+    f.__name__: f for f in (pooling, convolution, normalisation, arrays, inference, winograd)
+}
 
 
 def exported(function, **options):

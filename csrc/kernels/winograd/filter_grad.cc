@@ -9,6 +9,9 @@
 namespace jax_mkl::winograd {
 namespace {
 
+// Square sums of this side fit the second-level cache, with a set of tiles. Where there are the
+// channels for it, twice both is faster even so, since the factors are transformed less often.
+constexpr int64_t kSide = 64, kSetTiles = 32;
 constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kAddedAtOnce = 4096;
 
@@ -17,14 +20,16 @@ class FilterGrad final : public conv::Kernel {
   FilterGrad(const Problem& problem, int threads)
       : tiling_(problem), filter_size_(problem.filter_size()) {
     const int64_t tiles = tiling_.count(), channels = tiling_.tiled.channels;
-    // Sums that overflow the second-level cache cost less than transforming the factors more often,
-    // as long as larger sets keep the passes over them few.
-    chunks_ = {tiling_.terms(), 128, kLine};
-    blocks_ = {channels, 64, kLine};
+    const int64_t large_tasks = CeilDiv(tiling_.terms(), 2 * kSide) * CeilDiv(channels, 2 * kSide) *
+                                CeilDiv(tiles, 2 * kSetTiles);
+    const int64_t side = large_tasks >= threads ? 2 * kSide : kSide;
+    chunks_ = {tiling_.terms(), side, kLine};
+    blocks_ = {channels, kSide, kLine};
     shares_patches_ = blocks_.count > 1 && sums_count() >= threads &&
                       kPoints * tiles * tiling_.terms() <= kMostSharedFloats;
-    if (!shares_patches_) blocks_ = {channels, 128, kLine};
-    const int64_t most_tiles = chunks_.length * blocks_.length > 64 * 64 ? 64 : 32;
+    if (!shares_patches_) blocks_ = {channels, side, kLine};
+    const bool overflows = chunks_.length * blocks_.length > kSide * kSide;
+    const int64_t most_tiles = overflows ? 2 * kSetTiles : kSetTiles;
     const int64_t for_threads = std::min(threads / std::gcd(sums_count(), threads),
                                          CeilDiv(kTasksPerThread * threads, sums_count()));
     parts_ = std::min(for_threads, CeilDiv(tiles, most_tiles));

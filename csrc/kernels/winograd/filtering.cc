@@ -69,14 +69,15 @@ class Filtering : public conv::Kernel {
 // patch once.
 class SharedFilter final : public Filtering {
  public:
-  static bool Suits(const Tiling& tiling) {
+  static bool Suits(const Tiling& tiling, int threads) {
     const int64_t terms = tiling.terms(), channels = RoundUp(tiling.tiled.channels, kLine);
-    return (terms <= kMostChannels || channels <= kBlockChannels) &&
+    const bool has_tasks = tiling.count() >= 2 * kRegisterRows * threads;
+    return (channels <= kBlockChannels || (terms <= kMostChannels && has_tasks)) &&
            kPoints * terms * channels <= kMostSharedFloats && tiling.count() >= channels;
   }
 
   SharedFilter(const Problem& problem, int threads)
-      : Filtering(problem, threads, kMostChannels, kSetTiles, 1) {
+      : Filtering(problem, threads, kMostChannels, kSetTiles, threads) {
     patches_ = ReserveFloats(patches_layout_.size(), threads);
     filter_ = ReserveFloats(filter_layout_.size(), blocks_.count * chunks_.count);
   }
@@ -155,7 +156,7 @@ class SharedPatches final : public Filtering {
 
 std::unique_ptr<conv::Kernel> PlanFiltering(const Problem& problem, int threads) {
   const Tiling tiling(problem);
-  if (SharedFilter::Suits(tiling)) {
+  if (SharedFilter::Suits(tiling, threads)) {
     return std::make_unique<SharedFilter>(problem, threads);
   }
   return std::make_unique<SharedPatches>(problem, tiling, threads);

@@ -17,7 +17,7 @@ struct Block {
   float* c;
   int64_t a_row_stride, a_depth_stride, b_stride, c_stride, depth;
   bool accumulates;
-  intptr_t stream;
+  intptr_t stream;  // The address that is fetched meanwhile, and how far it moves with each step.
   int64_t stream_step;
 };
 
@@ -53,6 +53,7 @@ template <int kRows, int kVectors>
   }
 }
 
+// Finds the vectors first, then the rows.
 template <int kRows = kRegisterRows, int kVectors = kRegisterVectors>
 JAX_MKL_INLINE void MultiplyUpTo(int64_t rows, int64_t vectors, const Block& block) {
   if constexpr (kVectors > 1 && kRows == kRegisterRows) {

@@ -100,8 +100,16 @@ def smooth_layer(x):
     return with_gradients(lambda x, w: jax_mkl.dense(x, w, activation="gelu"), x, fixed(16, 24) / 4)
 
 
+def winograd(x):
+    def layer(x, w, bias):
+        return jax_mkl.conv(x, w, bias, residual=x, activation="relu6", winograd=True)
+
+    return with_gradients(layer, x, fixed(3, 3, 16, 16) / 8, fixed(16))
+
+
 FUNCTIONS = {
-    f.__name__: f for f in (pooling, convolution, normalisation, arrays, inference, smooth_layer)
+    f.__name__: f
+    for f in (pooling, convolution, normalisation, arrays, inference, smooth_layer, winograd)
 }
 
 

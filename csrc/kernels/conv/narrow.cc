@@ -51,11 +51,12 @@ class Narrow final : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> PlanNarrow(const Problem& p) {
+std::unique_ptr<Kernel> PlanNarrow(const Problem& p, const Threads& threads) {
   const auto plain = [](const Axis& axis) { return axis.stride == 1 && axis.dilation == 1; };
   const Axis& width = p.axes[2];
   // A task is whole rows, so there must be enough of them to share out.
-  const bool rows = width.output >= 12 && p.batch * p.output_pixels() >= 16 * width.output;
+  const bool rows =
+      width.output >= 12 && p.batch * p.output_pixels() >= 8 * threads.count() * width.output;
   const bool fits = CurrentIsa() == Isa::kAvx512 && p.direction != Direction::kFilterGrad &&
                     p.dtype == DType::kF32 && p.groups == 1 && width.taps == kNarrowTaps &&
                     std::ranges::all_of(p.axes, plain) && p.result_channels() <= kLanes;

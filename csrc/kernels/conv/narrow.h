@@ -24,6 +24,6 @@ struct NarrowLoops {
 };
 
 // Null for other problems, and without AVX-512's 32 registers.
-std::unique_ptr<Kernel> PlanNarrow(const Problem& problem);
+std::unique_ptr<Kernel> PlanNarrow(const Problem& problem, const Threads& threads);
 
 }  // namespace jax_mkl::conv

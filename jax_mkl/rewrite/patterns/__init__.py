@@ -3,6 +3,7 @@
 from typing import Any
 
 from jax_mkl.core.backend import Backend
+from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.rewrite import layouts
 from jax_mkl.rewrite.graph import Graph
 from jax_mkl.rewrite.patterns import activations, conv, dense, norms, pool
@@ -18,7 +19,7 @@ def is_anchor(eqn: Any) -> bool:
     return eqn.primitive.name in _ANCHORS
 
 
-def apply(graph: Graph, backend: Backend, fuses: bool) -> None:
+def apply(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> None:
     activations.name_clamps(graph)
     _expect_orders(graph)
     # The first to claim an activation gets it. Its gradient is free in a norm and in a max-pool,
@@ -26,7 +27,7 @@ def apply(graph: Graph, backend: Backend, fuses: bool) -> None:
     if fuses:
         norms.replace_all(graph, backend)
     pool.replace_all(graph, backend, fuses)
-    conv.replace_all(graph, backend, fuses)
+    conv.replace_all(graph, backend, fuses, winograd)
     dense.replace_all(graph, backend, fuses)
 
 

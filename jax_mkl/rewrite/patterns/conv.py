@@ -11,6 +11,7 @@ from jax_mkl.core.backend import Backend
 from jax_mkl.core.routing import Declined
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.general import Replacement, recognize
+from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.rewrite.graph import Graph, Node, Order, Value
 from jax_mkl.rewrite.layouts import permuted, permuted_type
 from jax_mkl.rewrite.patterns import single
@@ -21,15 +22,15 @@ def channels_last(spec: Sequence[int]) -> Order:
     return tuple(map(int, (spec[0], *spec[2:], spec[1])))
 
 
-def replace_all(graph: Graph, backend: Backend, fuses: bool) -> None:
+def replace_all(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> None:
     for node in graph.named("conv_general_dilated"):
-        rule = single.ask(node, backend)
-        found = recognize(*(value.aval for value in node.inputs), **node.params)
+        rule = single.ask(node, backend, winograd=winograd)
+        found = recognize(*(value.aval for value in node.inputs), **node.params, winograd=winograd)
         if isinstance(found, Declined):
             continue
         is_wanted = rule is not None or _has_faster_gradient(found, backend)
         is_layer = is_wanted and found.op is not primitives.filter_grad
-        if not (is_layer and _replace_layer(graph, node, backend, fuses)) and rule:
+        if not (is_layer and _replace_layer(graph, node, backend, fuses, winograd)) and rule:
             single.replace(graph, node, rule)
 
 
@@ -63,7 +64,9 @@ def _without_zero_padding(node: Node) -> tuple[Value, Any]:
     return pad.inputs[0], tuple((own[0] + low, own[1] + high) for own, (low, high) in sides)
 
 
-def _replace_layer(graph: Graph, node: Node, backend: Backend, fuses: bool) -> bool:
+def _replace_layer(
+    graph: Graph, node: Node, backend: Backend, fuses: bool, winograd: Winograd
+) -> bool:
     numbers = node.params["dimension_numbers"]
     x, padding = _without_zero_padding(node) if fuses else (node.inputs[0], node.params["padding"])
     w = node.inputs[1]
@@ -74,6 +77,7 @@ def _replace_layer(graph: Graph, node: Node, backend: Backend, fuses: bool) -> b
         "dimension_numbers": lax.ConvDimensionNumbers(spec, numbers.rhs_spec, spec),
         "padding": padding,
         "out_sharding": None,
+        "winograd": winograd,
     }
     found = recognize(permuted_type(x.aval, x_order), w.aval, **{**node.params, **changes})
     if not isinstance(found, Replacement) or found.op is primitives.filter_grad:

@@ -16,7 +16,7 @@ ActivationLike: TypeAlias = str | Sequence[float] | np.ndarray | None
 _CLAMPS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0), "relu_n1_to_1": (-1.0, 1.0)}
 
 # Exported programs store a position in this table, after "clamp": only ever add to its end.
-_FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "leaky_relu": jax.nn.leaky_relu,
     "elu": jax.nn.elu,
     "gelu": jax.nn.gelu,
@@ -50,7 +50,7 @@ class Activation:
     def __call__(self, x: jax.Array) -> jax.Array:
         """Apply it. NaN is kept, and a clamp's derivative is 0 at its bounds."""
         if not self.is_clamp:
-            return _FUNCTIONS[self.kind](x)
+            return FUNCTIONS[self.kind](x)
         if not self:
             return x
         clamped = jax.lax.stop_gradient(x)
@@ -71,7 +71,7 @@ class Activation:
 
     def attributes(self) -> dict[str, Any]:
         return {
-            "activation": ["clamp", *_FUNCTIONS].index(self.kind),
+            "activation": ["clamp", *FUNCTIONS].index(self.kind),
             "clamp": (float(self.low), float(self.high)),
         }
 
@@ -82,9 +82,9 @@ def parse_activation(
     """The activation for results of ``dtype``, with bounds that ``dtype`` holds exactly."""
     if activation is None:
         return Activation()
-    names = [*_CLAMPS, *(() if clamps_only else _FUNCTIONS)]
+    names = [*_CLAMPS, *(() if clamps_only else FUNCTIONS)]
     if isinstance(activation, str) and activation.lower() in names:
-        if activation.lower() in _FUNCTIONS:
+        if activation.lower() in FUNCTIONS:
             return Activation(activation.lower())
         return _representable(op, activation, *_CLAMPS[activation.lower()], dtype)
     if (

@@ -18,6 +18,7 @@ from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.routing import Declined, Route, Run, element_count
 
 Params = dict[str, Any]
+_EMPTY = Declined("the result is empty")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -87,16 +88,12 @@ class Op:
         if backend == "xla":
             return Declined('backend("xla") is in force')
         if not any(map(element_count, self.results(*operands, **params))):
-            return Declined("the result is empty")
+            return _EMPTY
         route = (
             self.route(*operands, **params)
             if native.extension
             else Declined("jax_mkl was built without its extension")
         )
-        if isinstance(route, Declined) and backend == "onednn":
-            raise ValueError(
-                f'{self.name}: backend("onednn") has no custom call for this: {route.reason}'
-            )
         if isinstance(route, Route) and route.objection and backend == "auto":
             return Declined(route.objection)
         return route
@@ -129,6 +126,10 @@ class Op:
         avals: Sequence[Any] = ctx.avals_in
         devices = sharding.device_count(ctx.module_context.axis_context)
         route = self.choose(*avals, backend=backend if on_cpu else "xla", **params)
+        if on_cpu and backend == "onednn" and isinstance(route, Declined) and route != _EMPTY:
+            raise ValueError(
+                f'{self.name}: backend("onednn") has no custom call for this: {route.reason}'
+            )
         run = route.run if isinstance(route, Route) else partial(self.formula, **params)
         if isinstance(route, Route) and self.split and devices > 1:
             run = self.split(self, devices, avals[0], backend=backend, **params) or run

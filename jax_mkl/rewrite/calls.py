@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import jax
 
 from jax_mkl.core import compat
+from jax_mkl.ops.conv import primitives
+from jax_mkl.ops.conv.geometry import DENSE
 from jax_mkl.rewrite.graph import Node, Order
 from jax_mkl.rewrite.layouts import Environment, full_order, permuted_type
 
@@ -99,6 +101,25 @@ def _rule(rewriting: Rewriting, thunk: Any) -> Any:
     return compat.wrap_function(rewritten, debug_info=thunk.debug_info)
 
 
+def _with_our_layers(policy: Callable[..., Any], only_dense: bool) -> Callable[..., Any]:
+    def saves(primitive: Any, *avals: Any, **params: Any) -> Any:
+        if primitive in (primitives.forward.primitive, primitives.input_grad.primitive):
+            return not only_dense or params["geometry"] == DENSE
+        return policy(primitive, *avals, **params)
+
+    return saves
+
+
+# JAX's policies that save products, which would otherwise have ours computed twice.
+_POLICIES = [
+    (stock, _with_our_layers(stock, only_dense))
+    for stock, only_dense in (
+        (jax.checkpoint_policies.dots_saveable, False),
+        (jax.checkpoint_policies.dots_with_no_batch_dims_saveable, True),
+    )
+]
+
+
 def _run_checkpoint(rewriting: Rewriting, node: Node, environment: Environment) -> None:
     """Arrays cross a checkpoint in the order in which they are held."""
     orders = tuple(
@@ -107,7 +128,9 @@ def _run_checkpoint(rewriting: Rewriting, node: Node, environment: Environment) 
     )
     jaxpr, result_orders = _checkpointed(node.params["jaxpr"], rewriting, orders)
     operands = list(map(environment.take, node.inputs, orders))
-    results = compat.bind(node.eqn, operands, {**node.params, "jaxpr": jaxpr})
+    given = node.params["policy"]
+    policy = next((ours for stock, ours in _POLICIES if stock is given), given)
+    results = compat.bind(node.eqn, operands, {**node.params, "jaxpr": jaxpr, "policy": policy})
     for value, result, order in zip(node.outputs, results, result_orders, strict=True):
         environment.put(value, result, order)
 

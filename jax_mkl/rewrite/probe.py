@@ -16,12 +16,8 @@ from jax_mkl.rewrite.layouts import Environment
 
 def route_of(eqn: Any) -> Route | Declined:
     """For an equation that binds one of our ops."""
-    op, avals = OPS[eqn.primitive], [var.aval for var in eqn.invars]
-    try:
-        return op.choose(*avals, **eqn.params)
-    except ValueError:
-        # There is no custom call for "onednn" to take. "auto" gives the reason without raising.
-        return op.choose(*avals, **{**eqn.params, "backend": "auto"})
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    return OPS[eqn.primitive].choose(*avals, **eqn.params)
 
 
 def routes_of(

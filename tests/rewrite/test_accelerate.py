@@ -375,3 +375,22 @@ def test_explain():
 def test_not_a_function(function):
     with pytest.raises(TypeError, match=f"{function.__name__}: fn must be callable, got 3"):
         function(3)
+
+
+@pytest.mark.parametrize(
+    ("policy", "recomputed"),
+    [("nothing_saveable", 2), ("dots_with_no_batch_dims_saveable", 1), ("dots_saveable", 0)],
+)
+def test_checkpoint_policies_that_save_products_save_ours(onednn, policy, recomputed):
+    def loss(w, matrix):
+        features = jnp.sin(conv(normal(1, 16, 16, 2), w))
+        return jnp.sin(features @ matrix).sum()
+
+    def gradient(wrap):
+        saving = jax.checkpoint(loss, policy=getattr(jax.checkpoint_policies, policy))
+        return jax.value_and_grad(wrap(saving), (0, 1))
+
+    arguments = normal(3, 3, 2, 256), normal(256, 256) / 16
+    ours = gradient(jax_mkl.accelerate)
+    compare(ours, gradient(lambda function: function), *arguments)
+    assert str(jax.make_jaxpr(ours)(*arguments)).count("jax_mkl_conv[") == 2 + recomputed

@@ -11,8 +11,6 @@ constexpr int64_t kLargest = INT32_MAX;
 // Only an empty array can have a longer axis. Sums of a few such sizes cannot overflow.
 constexpr int64_t kLongestAxis = int64_t{1} << 56;
 
-bool Equal(Dims first, Dims second) { return std::ranges::equal(first, second); }
-
 void CheckBias(const Array& bias, Dims instances, const Array& activations) {
   Require(bias.rank() == std::ssize(instances) + 1 &&
               Equal(bias.dims.first(instances.size()), instances) &&
@@ -21,6 +19,19 @@ void CheckBias(const Array& bias, Dims instances, const Array& activations) {
 }
 
 }  // namespace
+
+Dims ParseWindow(const Call& call) {
+  const int64_t rank = std::ssize(call.Ints("window"));
+  Require(rank <= 3, "there can be at most 3 spatial axes, got ", rank);
+  return call.Ints("window", rank, 1, kLargest);
+}
+
+void CheckLeadingAxes(const Array& x, const Array& w, const Array& y, int64_t instance_axes, int64_t leading_axes) {
+  Require(0 <= instance_axes && instance_axes <= leading_axes && y.rank() == x.rank(),
+          "the ranks of ", x, ", ", w, " and ", y, " do not fit the window's spatial axes");
+  Require(Equal(y.dims.first(leading_axes), x.dims.first(leading_axes)) && Equal(x.dims.first(instance_axes), w.dims.first(instance_axes)),
+      "the leading axes of ", x, ", ", w, " and ", y, " differ");
+}
 
 std::array<Axis, 3> ParseAxes(const Call& call, const Array& x, const Array& y, Dims window) {
   const int64_t rank = std::ssize(window);
@@ -73,16 +84,11 @@ Problem ParseProblem(const Call& call, Direction direction) {
   const Array& y = filter_grad ? factor : problem.forward() ? result : source;
   const Array& w = filter_grad ? result : factor;
 
-  const int64_t rank = std::ssize(call.Ints("window"));
-  Require(rank <= 3, "there can be at most 3 spatial axes, got ", rank);
-  const Dims window = call.Ints("window", rank, 1, kLargest);
+  const Dims window = ParseWindow(call);
+  const int64_t rank = std::ssize(window);
   const int64_t instance_axes = w.rank() - rank - 2, leading_axes = x.rank() - rank - 1;
-  Require(0 <= instance_axes && instance_axes <= leading_axes && y.rank() == x.rank(),
-          "the ranks of ", x, ", ", w, " and ", y, " do not fit ", rank, " spatial axes");
+  CheckLeadingAxes(x, w, y, instance_axes, leading_axes);
   const Dims leading = x.dims.first(leading_axes), instances = w.dims.first(instance_axes);
-  Require(
-      Equal(y.dims.first(leading_axes), leading) && Equal(leading.first(instance_axes), instances),
-      "the leading axes of ", x, ", ", w, " and ", y, " differ");
   problem.instances = Product(instances);
   problem.batch = Product(leading.subspan(instance_axes));
 

@@ -23,8 +23,6 @@ enum Operand {
 
 int64_t RequiredOperands(bool quantized) { return 1 + (quantized ? kResidualZero : kBias); }
 
-bool Equal(Dims first, Dims second) { return std::ranges::equal(first, second); }
-
 void CheckTypes(const Call& call, const Problem& problem) {
   const auto is_value = [&](DType dtype) {
     return dtype == DType::kF32 || (problem.quantized && IsByte(dtype));
@@ -41,13 +39,13 @@ void CheckTypes(const Call& call, const Problem& problem) {
 void CheckTerms(const Call& call, const Problem& problem, Dims instances) {
   const Array& bias = call.Operand(kBias);
   Require(bias.rank() == std::ssize(instances) + 1 &&
-              Equal(bias.dims.first(instances.size()), instances),
+              conv::Equal(bias.dims.first(instances.size()), instances),
           "the bias ", bias, " does not fit the weights ", call.Operand(kW));
   for (int64_t index = kBias; index < RequiredOperands(problem.quantized); ++index) {
     const Array& term = call.Operand(index);
     const bool zero_point = index == kXZero || index == kYZero || index == kResidualZero;
     Require(term.dtype == (zero_point ? DType::kI32 : DType::kF32) &&
-                Equal(term.dims, index <= kWScale ? bias.dims : instances),
+                conv::Equal(term.dims, index <= kWScale ? bias.dims : instances),
             "operand ", index, " cannot be ", term, " with a bias ", bias);
   }
 }
@@ -77,17 +75,12 @@ Problem ParseProblem(const Call& call, bool quantized) {
   CheckTypes(call, problem);
   Require(residual.SameShape(y), "the residual ", residual, " does not have the shape of ", y);
 
-  const int64_t rank = std::ssize(call.Ints("window"));
-  Require(rank <= 3, "there can be at most 3 spatial axes, got ", rank);
-  const Dims window = call.Ints("window", rank, 1, INT32_MAX);
+  const Dims window = conv::ParseWindow(call);
+  const int64_t rank = std::ssize(window);
   const int64_t instance_axes = w.rank() - rank - 5;
   const int64_t leading_axes = x.rank() - rank - 1 - problem.blocked;
-  Require(0 <= instance_axes && instance_axes <= leading_axes && y.rank() == x.rank(),
-          "the ranks of ", x, ", ", w, " and ", y, " do not fit ", rank, " spatial axes");
+  conv::CheckLeadingAxes(x, w, y, instance_axes, leading_axes);
   const Dims leading = x.dims.first(leading_axes), instances = w.dims.first(instance_axes);
-  Require(
-      Equal(y.dims.first(leading_axes), leading) && Equal(leading.first(instance_axes), instances),
-      "the leading axes of ", x, ", ", w, " and ", y, " differ");
   CheckTerms(call, problem, instances);
 
   const Dims filter = w.dims.last(rank + 5);
@@ -99,7 +92,7 @@ Problem ParseProblem(const Call& call, bool quantized) {
           "the weights ", w, " do not fit ", outputs, " output channels");
   problem.outputs = outputs / problem.groups;
   problem.inputs = quantized ? x.dims.back() / problem.groups : problem.steps;
-  Require(filter[1] == problem.blocks() && Equal(filter.subspan(2, rank), window) &&
+  Require(filter[1] == problem.blocks() && conv::Equal(filter.subspan(2, rank), window) &&
               problem.inputs <= INT32_MAX && problem.steps == CeilDiv(problem.inputs, depth) &&
               filter[rank + 3] == kBlockOutputs && filter[rank + 4] == depth,
           "the weights ", w, " are not packed for this window, ", x, " and ", y);

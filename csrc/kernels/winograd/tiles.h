@@ -15,7 +15,6 @@ namespace jax_mkl::winograd {
 using conv::Axis;
 using conv::Buffers;
 using conv::Problem;
-using conv::Range;
 
 inline constexpr int kTile = 4;
 inline constexpr int kPatch = kTile + 2;

@@ -2,7 +2,7 @@
 
 from jax_mkl.ops.conv.api import conv, conv_filter_grad, conv_input_grad, conv_transpose, dense
 from jax_mkl.ops.conv.lax_api import conv_general_dilated
-from jax_mkl.ops.conv.layouts import pack_weights
+from jax_mkl.ops.conv.weights import pack_weights
 
 __all__ = [
     "conv",

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 from jax.typing import ArrayLike
@@ -15,7 +14,8 @@ from jax_mkl.core.blocked import Blocked
 from jax_mkl.core.dispatch import on_blocked
 from jax_mkl.core.window import Padding, Pads, Window
 from jax_mkl.ops.conv import primitives
-from jax_mkl.ops.conv.geometry import Shape, transposed_window
+from jax_mkl.ops.conv.blocked import convolve_blocks
+from jax_mkl.ops.conv.geometry import transposed_window
 from jax_mkl.ops.conv.layer import (
     Layer,
     Shapes,
@@ -24,7 +24,7 @@ from jax_mkl.ops.conv.layer import (
     promote,
     to_channels_last,
 )
-from jax_mkl.ops.conv.layouts import convolve, convolve_blocks
+from jax_mkl.ops.conv.weights import convolve
 
 
 @on_blocked(convolve_blocks)
@@ -150,7 +150,9 @@ def conv_input_grad(
     """
     op = "conv_input_grad"
     dy, w = promote(op, dy=dy, w=w)
-    shapes = Shapes.parse(op, _shape(op, "input_shape", input_shape), w.shape, groups, data_format)
+    shapes = Shapes.parse(
+        op, arguments.parse_shape(op, "input_shape", input_shape), w.shape, groups, data_format
+    )
     geometry = shapes.geometry(strides, padding, dilation, winograd)
     shapes.check_cotangent(dy, geometry)
     return Layer(op, dy, w).apply(primitives.input_grad, geometry, shapes.layout)
@@ -179,7 +181,7 @@ def conv_filter_grad(
     op = "conv_filter_grad"
     x, dy = promote(op, x=x, dy=dy)
     shapes = Shapes.parse(
-        op, x.shape, _shape(op, "filter_shape", filter_shape), groups, data_format
+        op, x.shape, arguments.parse_shape(op, "filter_shape", filter_shape), groups, data_format
     )
     geometry = shapes.geometry(strides, padding, dilation, winograd)
     shapes.check_cotangent(dy, geometry)
@@ -203,15 +205,6 @@ def dense(
         [3.0, 0.0]
     """
     return convolve("dense", x, w, bias, None, activation, dense_geometry)
-
-
-def _shape(op: str, name: str, value: Any) -> Shape:
-    if not arguments.is_sequence(value):
-        raise TypeError(f"{op}: {name} must be a sequence of integers, got {value!r}")
-    return tuple(
-        n if jax.export.is_symbolic_dim(n) else arguments.integer(op, name, n, 0, within=value)
-        for n in value
-    )
 
 
 def _dilated_input_padding(window: Window, padding: Padding, consistent: bool) -> Pads:

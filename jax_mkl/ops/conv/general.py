@@ -38,7 +38,7 @@ Spec = Sequence[int]
 
 
 @dataclass(frozen=True)
-class Replacement:
+class Recognized:
     """``restore(op(*prepare(lhs, rhs), **params)[0])`` equals the stock convolution.
 
     For ``forward`` and ``input_grad``, ``restore`` only transposes from channels-last, so an
@@ -66,7 +66,7 @@ class Replacement:
         return self.op.choose(*self.operands, backend=backend, **self.params)
 
 
-def recognize(lhs: Shaped, rhs: Shaped, **params: Any) -> Replacement | Declined:
+def recognize(lhs: Shaped, rhs: Shaped, **params: Any) -> Recognized | Declined:
     """Replace a ``conv_general_dilated_p`` equation, given its operands' types and its params."""
     equation = _Equation(lhs, rhs, **{name: params.get(name) for name in _PARAMS})
     if reason := equation.obstacle():
@@ -177,7 +177,7 @@ class _Equation:
         prepare: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]],
         restore: Callable[[jax.Array], jax.Array],
         shapes: Sequence[Sequence[Any]],
-    ) -> Replacement:
+    ) -> Recognized:
         def widen_and_prepare(lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
             return prepare(lhs.astype(self.dtype), rhs.astype(self.dtype))
 
@@ -191,7 +191,7 @@ class _Equation:
         geometry = replace(
             geometry, precision=self.precision, winograd=self.winograd or Winograd.NEVER
         )
-        return Replacement(op, geometry, widen_and_prepare, restore_and_shard, (first, second))
+        return Recognized(op, geometry, widen_and_prepare, restore_and_shard, (first, second))
 
 
 _PARAMS = list(_Equation.__dataclass_fields__)[2:]
@@ -199,8 +199,8 @@ _ORDINARY_WINDOW = 125
 EMPTY = "an operand or the result is empty"
 
 
-def _channels_last(spec: Spec) -> tuple[int, ...]:
-    return (spec[0], *spec[2:], spec[1])
+def channels_last(spec: Spec) -> tuple[int, ...]:
+    return tuple(map(int, (spec[0], *spec[2:], spec[1])))
 
 
 def _filter_order(spec: Spec, filter_first: bool) -> tuple[int, ...]:
@@ -215,7 +215,7 @@ def _undo(order: Spec, array: jax.Array) -> jax.Array:
     return jnp.transpose(array, np.argsort(order).tolist())
 
 
-def _as_forward_or_input_grad(equation: _Equation) -> Replacement:
+def _as_forward_or_input_grad(equation: _Equation) -> Recognized:
     lhs_spec, rhs_spec, out_spec = equation.dimension_numbers
     batch, inputs, *spatial = equation.lhs_shape
     filter_first = _features_lead(rhs_spec)
@@ -238,14 +238,14 @@ def _as_forward_or_input_grad(equation: _Equation) -> Replacement:
             # The steps of lax's transpose rule, undone in reverse order.
             rhs = move_groups(lax.rev(rhs, rhs_spec[2:]), geometry.groups, *rhs_spec[:2])
         order = _filter_order(swapped(rhs_spec) if transposed else rhs_spec, filter_first)
-        return jnp.transpose(lhs, _channels_last(lhs_spec)), jnp.transpose(rhs, order)
+        return jnp.transpose(lhs, channels_last(lhs_spec)), jnp.transpose(rhs, order)
 
     op = primitives.input_grad if transposed else primitives.forward
-    restore = partial(_undo, _channels_last(out_spec))
+    restore = partial(_undo, channels_last(out_spec))
     return equation.replacement(op, geometry, prepare, restore, (source_shape, filter_shape))
 
 
-def _as_filter_grad(equation: _Equation) -> Replacement | Declined:
+def _as_filter_grad(equation: _Equation) -> Recognized | Declined:
     """Here lhs's features are the batch, and feature groups are the instances of a ``vmap``."""
     lhs_spec, rhs_spec, out_spec = map(swapped, equation.dimension_numbers)
     lhs_channels, _, *lhs_spatial = equation.lhs_shape
@@ -276,8 +276,8 @@ def _as_filter_grad(equation: _Equation) -> Replacement | Declined:
     )
 
     def prepare(lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
-        x = jnp.transpose(lhs, _channels_last(lhs_spec))
-        dy = jnp.transpose(rhs, _channels_last(rhs_spec))
+        x = jnp.transpose(lhs, channels_last(lhs_spec))
+        dy = jnp.transpose(rhs, channels_last(rhs_spec))
         if instances:
             x = x.reshape(count, batch, *x.shape[1:])
             dy = jnp.moveaxis(dy.reshape(*dy.shape[:-1], count, rhs_channels // count), -2, 0)

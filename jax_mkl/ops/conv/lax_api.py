@@ -10,7 +10,7 @@ from jax import lax
 
 from jax_mkl.core import arguments
 from jax_mkl.core.backend import current_backend
-from jax_mkl.ops.conv.general import EMPTY, Replacement, recognize
+from jax_mkl.ops.conv.general import EMPTY, Recognized, recognize
 
 
 def conv_general_dilated(
@@ -76,7 +76,7 @@ def conv_general_dilated(
             f"conv_general_dilated: lhs has shape {lhs.shape} and rhs {rhs.shape}: {error}"
         ) from error
     replacement = recognize(jax.typeof(lhs), jax.typeof(rhs), **equation.params)
-    if isinstance(replacement, Replacement):
+    if isinstance(replacement, Recognized):
         return replacement(lhs, rhs)
     if current_backend() == "onednn" and replacement.reason != EMPTY:
         raise ValueError(

@@ -41,14 +41,6 @@ def unpack(w: jax.Array, inputs: int, outputs: int, geometry: Geometry) -> jax.A
     return Packing(shape, False, geometry.groups, w.shape[-1]).unpack(w)
 
 
-def batch_axes(
-    x: Shaped, *rest: Shaped, geometry: Geometry, epilogue: Epilogue, block: int = 0, **_: Any
-) -> list[int]:
-    leading = len(geometry.leading(x.shape)) - bool(block)
-    shared = [geometry.instance_axes] * (len(rest) - epilogue.residual)
-    return [leading, *shared, *[leading] * (epilogue.residual + 1)]
-
-
 def _results(
     x: Shaped, w: Shaped, bias: Shaped, *_: Shaped, geometry: Geometry, block: int, **__: Any
 ) -> list[Any]:
@@ -113,7 +105,7 @@ packed_conv: Op = Op(
     results=_results,
     formula=partial(_unpacked, formulas.forward),
     route=_route,
-    batch_axes=batch_axes,
+    batch_axes=primitives.batch_axes,
     jvp=_jvp,
     transpose=_transpose,
     batch=lambda *args, **params: primitives.batch_filtering(packed_conv, *args, **params),

@@ -148,9 +148,12 @@ def batch_filtering(
     return op(*moved, geometry=geometry), [position]
 
 
-def _batch_axes(source: Shaped, *_: Shaped, geometry: Geometry, epilogue: Epilogue) -> list[int]:
-    leading = len(geometry.leading(source.shape))
-    shared = [geometry.instance_axes] * (1 + epilogue.bias)
+def batch_axes(
+    x: Shaped, *rest: Shaped, geometry: Geometry, epilogue: Epilogue, block: int = 0, **_: Any
+) -> list[int]:
+    """For the same ops. With ``block``, the channels take an axis before the spatial ones too."""
+    leading = len(geometry.leading(x.shape)) - bool(block)
+    shared = [geometry.instance_axes] * (len(rest) - epilogue.residual)
     return [leading, *shared, *[leading] * (epilogue.residual + 1)]
 
 
@@ -159,7 +162,7 @@ forward: Op = Op(
     results=formulas.forward_results,
     formula=formulas.forward,
     route=routes.forward,
-    batch_axes=_batch_axes,
+    batch_axes=batch_axes,
     jvp=partial(_jvp, False),
     transpose=partial(_transpose, False),
     batch=lambda *args, **params: batch_filtering(forward, *args, **params),
@@ -171,7 +174,7 @@ input_grad: Op = Op(
     results=formulas.input_grad_results,
     formula=formulas.input_grad,
     route=routes.input_grad,
-    batch_axes=_batch_axes,
+    batch_axes=batch_axes,
     jvp=partial(_jvp, True),
     transpose=partial(_transpose, True),
     batch=lambda *args, **params: batch_filtering(input_grad, *args, **params),

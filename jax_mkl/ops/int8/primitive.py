@@ -21,7 +21,7 @@ from jax_mkl.core.routing import BYTES, Route
 from jax_mkl.ops.conv import formulas, packed, shards
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.geometry import Geometry
-from jax_mkl.ops.conv.primitives import batch_filtering
+from jax_mkl.ops.conv.primitives import batch_axes, batch_filtering
 from jax_mkl.ops.int8.scales import centered, to_bytes
 
 
@@ -119,7 +119,7 @@ quantized_conv: Op = Op(
     results=_results,
     formula=_formula,
     route=_route,
-    batch_axes=packed.batch_axes,
+    batch_axes=batch_axes,
     jvp=_jvp,
     batch=lambda *args, **params: batch_filtering(quantized_conv, *args, **params),
     split=shards.split_filtering,

@@ -3,6 +3,7 @@
 from typing import Any
 
 from jax_mkl.core.backend import Backend
+from jax_mkl.ops.conv.general import channels_last
 from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.rewrite import layouts
 from jax_mkl.rewrite.graph import Graph
@@ -34,7 +35,7 @@ def apply(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> No
 def _expect_orders(graph: Graph) -> None:
     for node in graph.schedule():
         if node.name == "conv_general_dilated":
-            node.output.order = conv.channels_last(node.params["dimension_numbers"].out_spec)
+            node.output.order = channels_last(node.params["dimension_numbers"].out_spec)
         elif node.name == "dot_general":
             node.output.order = product.y_order if (product := dense.product_of(node)) else None
         elif node.name in pool.REDUCTIONS:

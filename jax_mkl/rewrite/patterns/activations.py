@@ -14,13 +14,12 @@ from typing import Any
 import jax
 
 from jax_mkl.core import compat
-from jax_mkl.core.activation import Activation, parse_activation
+from jax_mkl.core.activation import FUNCTIONS, Activation, parse_activation
 from jax_mkl.core.routing import KERNEL_FLOATS
 from jax_mkl.rewrite.graph import IDENTITIES, Graph, Node, Value
 from jax_mkl.rewrite.layouts import ELEMENTWISE
 
 CLAMPS: dict[str, Callable[..., Any]] = {"relu": jax.nn.relu, "relu6": jax.nn.relu6}
-_SMOOTH = ("leaky_relu", "elu", "gelu", "silu", "hard_swish", "tanh", "sigmoid")
 _COMMUTATIVE = frozenset({"add", "mul", "max", "min"})
 _MOST_STEPS = 12
 
@@ -130,7 +129,7 @@ def _model_call(function: Callable[..., Any], dtype: Any) -> dict[int, Hashable]
 @functools.cache
 def _known_trees(dtype: Any) -> dict[Hashable, Activation]:
     known = {}
-    for name in (*CLAMPS, *_SMOOTH):
+    for name in (*CLAMPS, *FUNCTIONS):
         activation = parse_activation("accelerate", name, dtype)
         graph = Graph(_traced(CLAMPS.get(name, activation), dtype))
         name_clamps(graph)

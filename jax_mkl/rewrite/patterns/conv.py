@@ -1,6 +1,5 @@
 """A convolution, with the padding before it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,16 +9,12 @@ from jax import lax
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.routing import Declined
 from jax_mkl.ops.conv import primitives
-from jax_mkl.ops.conv.general import Replacement, recognize
+from jax_mkl.ops.conv.general import Recognized, channels_last, recognize
 from jax_mkl.ops.conv.geometry import Winograd
-from jax_mkl.rewrite.graph import Graph, Node, Order, Value
+from jax_mkl.rewrite.graph import Graph, Node, Value
 from jax_mkl.rewrite.layouts import permuted, permuted_type
 from jax_mkl.rewrite.patterns import single
 from jax_mkl.rewrite.patterns.layer import Product, replace_layer
-
-
-def channels_last(spec: Sequence[int]) -> Order:
-    return tuple(map(int, (spec[0], *spec[2:], spec[1])))
 
 
 def replace_all(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> None:
@@ -34,7 +29,7 @@ def replace_all(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd)
             single.replace(graph, node, rule)
 
 
-def _has_faster_gradient(found: Replacement, backend: Backend) -> bool:
+def _has_faster_gradient(found: Recognized, backend: Backend) -> bool:
     """Then the op is worth binding even where its forward pass lowers to lax."""
     if backend != "auto" or found.op is not primitives.forward:
         return False
@@ -80,7 +75,7 @@ def _replace_layer(
         "winograd": winograd,
     }
     found = recognize(permuted_type(x.aval, x_order), w.aval, **{**node.params, **changes})
-    if not isinstance(found, Replacement) or found.op is primitives.filter_grad:
+    if not isinstance(found, Recognized) or found.op is primitives.filter_grad:
         return False
 
     product = Product(

@@ -38,7 +38,7 @@ class Product:
     x_order: Order
     y_order: Order
     outputs_axis: int  # Of the weights.
-    prepare: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]] | None = None
+    prepare: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]] = lambda x, w: (x, w)
     fused: Sequence[str] = ()
 
 
@@ -125,10 +125,10 @@ def replace_layer(
         if scale is not None:
             others = [axis for axis in range(weights.ndim) if axis != product.outputs_axis]
             weights = weights * jnp.expand_dims(scale, others)
-        operands = environment.take(x, product.x_order), weights
+        source, weights = product.prepare(environment.take(x, product.x_order), weights)
         y = primitives.apply_filter(
             product.op,
-            *(product.prepare(*operands) if product.prepare else operands),
+            source, weights,
             None if bias is None else jnp.broadcast_to(bias, y_shape[-1:]),
             epilogue.residual.take(environment, y_order, y_shape) if epilogue.residual else None,
             epilogue.activation,

@@ -45,13 +45,7 @@ def replace_with(
     """``function``, if each of the ``steps`` that it takes is a custom call."""
     kernel = ""
     for step in steps:
-        try:
-            route = step.op.choose(*step.operands, backend=backend, **step.params)
-        except ValueError:
-            if backend != "onednn":
-                raise
-            # There is no custom call. "auto" gives the reason without raising.
-            route = step.op.choose(*step.operands, backend="auto", **step.params)
+        route = step.op.choose(*step.operands, backend=backend, **step.params)
         if isinstance(route, Declined):
             return route
         kernel = route.kernel

@@ -96,6 +96,10 @@ def inference(x):
     ]
 
 
+def smooth_layer(x):
+    return with_gradients(lambda x, w: jax_mkl.dense(x, w, activation="gelu"), x, fixed(16, 24) / 4)
+
+
 def winograd(x):
     def layer(x, w, bias):
         return jax_mkl.conv(x, w, bias, residual=x, activation="relu6", winograd=True)
@@ -104,7 +108,8 @@ def winograd(x):
 
 
 FUNCTIONS = {
-    f.__name__: f for f in (pooling, convolution, normalisation, arrays, inference, winograd)
+    f.__name__: f
+    for f in (pooling, convolution, normalisation, arrays, inference, smooth_layer, winograd)
 }
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from jax_mkl.ops.conv.costs import Direction, Work
+from jax_mkl.ops.conv.costs import Work
 from jax_mkl.ops.conv.geometry import Geometry, Winograd
 
 _TILE = 4
@@ -14,6 +14,8 @@ _FILTER_OVERHEAD = 5
 # In multiplications. Short products run a little under the peak, and a tie goes to exactness.
 _LEAST_SAVING = 1.4
 _FEWEST_CHANNELS = 12
+# With one vector of channels on both sides, the direct kernels are as fast.
+_NARROW = 16
 
 
 def is_chosen(work: Work) -> bool:
@@ -30,11 +32,8 @@ def _fits(geometry: Geometry) -> bool:
 
 
 def _is_faster(work: Work) -> bool:
-    if min(work.inputs, work.outputs) < _FEWEST_CHANNELS:
-        return False
-    # With one vector of channels, the direct gradient of a 3x3 filter is as fast.
-    is_narrow = max(work.inputs, work.outputs) <= 16 and work.taps == 9
-    if is_narrow and work.direction is Direction.FILTER_GRAD:
+    fewer, more = sorted((work.inputs, work.outputs))
+    if fewer < _FEWEST_CHANNELS or more <= _NARROW:
         return False
     *depth, height, width = work.geometry.output_spatial
     planes = work.batch * math.prod(depth)

@@ -15,7 +15,6 @@ from jax_mkl.rewrite import calls, layouts, patterns
 from jax_mkl.rewrite.calls import Orders
 from jax_mkl.rewrite.graph import Graph, Node
 from jax_mkl.rewrite.layouts import Environment
-from jax_mkl.rewrite.patterns.conv import allowing
 from jax_mkl.rewrite.state import traced_call
 
 # jax.numpy and jax.nn wrap pieces of our patterns in `jit`. None is longer than this.
@@ -62,8 +61,7 @@ class Rewriter:
         for value, array, order in zip(graph.inputs, arrays, orders, strict=True):
             value.order = order
             environment.put(value, array, order)
-        with allowing(graph, Winograd.of(self.winograd, self.backend)):
-            patterns.apply(graph, self.backend, self.fuses)
+        patterns.apply(graph, self.backend, self.fuses, Winograd.of(self.winograd, self.backend))
         reads: Counter[Any] = Counter()
         for node in graph.schedule():
             scope = source_info_util.current_name_stack() + node.scope

@@ -14,16 +14,14 @@ class Narrow final : public Kernel {
  public:
   explicit Narrow(const Problem& p) : plan_{p, p.axes, 0} {
     const int64_t reads = p.source_channels(), rows = p.taps() * reads;
-    const int64_t read_stride = p.forward() ? p.input_stride() : p.output_stride();
-    const int64_t write_stride = p.forward() ? p.output_stride() : p.input_stride();
     panels_ = {rows,
                rows,
                1,
                p.result_channels(),
                kLanes,
                kLanes,
-               {p.tap_stride(), reads, read_stride},
-               {write_stride}};
+               {p.tap_stride(), reads, p.source_stride()},
+               {p.result_stride()}};
     for (Axis& axis : plan_.axes) {
       if (!p.forward())
         axis = {axis.output, axis.input, axis.taps, 1, 1, axis.taps - 1 - axis.padding};
@@ -53,11 +51,12 @@ class Narrow final : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> PlanNarrow(const Problem& p) {
+std::unique_ptr<Kernel> PlanNarrow(const Problem& p, const Threads& threads) {
   const auto plain = [](const Axis& axis) { return axis.stride == 1 && axis.dilation == 1; };
   const Axis& width = p.axes[2];
   // A task is whole rows, so there must be enough of them to share out.
-  const bool rows = width.output >= 12 && p.batch * p.output_pixels() >= 16 * width.output;
+  const bool rows =
+      width.output >= 12 && p.batch * p.output_pixels() >= 8 * threads.count() * width.output;
   const bool fits = CurrentIsa() == Isa::kAvx512 && p.direction != Direction::kFilterGrad &&
                     p.dtype == DType::kF32 && p.groups == 1 && width.taps == kNarrowTaps &&
                     std::ranges::all_of(p.axes, plain) && p.result_channels() <= kLanes;

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "kernels/conv/epilogue.h"
+#include "kernels/conv/indirect.h"
 #include "kernels/conv/kernel.h"
 #include "kernels/conv/narrow.h"
 #include "runtime/memory.h"
@@ -35,16 +36,21 @@ int UsefulThreads(const Problem& problem, const Threads& threads, int64_t instan
   return std::max(threads.ForBytes(elements * 2).count(), static_cast<int>(by_arithmetic));
 }
 
+// The first kernel that takes the problem. The method says which are worth asking.
 std::unique_ptr<Kernel> PlanKernel(const Problem& problem, const Threads& threads) {
-  // oneDNN's kernels are bound by their loads where the result is one vector wide.
-  std::unique_ptr<Kernel> kernel =
-      problem.method == Method::kOneDnn ? PlanNarrow(problem) : nullptr;
-  if (!kernel && problem.method == Method::kOneDnn) kernel = PlanOneDnn(problem, threads);
-  if (problem.method == Method::kWinograd) kernel = PlanWinograd(problem, threads);
-  const bool channelwise = problem.method == Method::kChannelwise ||
-                           (problem.method == Method::kOneDnn && problem.groups > 1);
-  if (!kernel && channelwise) kernel = PlanChannelwise(problem, threads);
-  return kernel ? std::move(kernel) : PlanMatmul(problem, threads);
+  std::unique_ptr<Kernel> kernel;
+  const auto ask = [&](bool wanted, auto plan) {
+    if (!kernel && wanted) kernel = plan(problem, threads);
+  };
+  const bool onednn = problem.method == Method::kOneDnn;
+  ask(problem.method == Method::kWinograd, PlanWinograd);
+  // These two beat oneDNN, but only with some instruction sets and thread counts.
+  ask(onednn, PlanNarrow);
+  ask(onednn || problem.method == Method::kMatmul, PlanIndirect);
+  ask(onednn, PlanOneDnn);
+  ask(problem.method == Method::kChannelwise || (onednn && problem.groups > 1), PlanChannelwise);
+  ask(true, PlanMatmul);
+  return kernel;
 }
 
 std::shared_ptr<const Plan> PlanOf(const Call& call, Direction direction) {

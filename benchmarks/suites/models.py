@@ -13,6 +13,7 @@ from benchmarks.suites._models.layers import Initialiser, Network
 from benchmarks.tasks import jax_task, random_array, tensorflow_task
 
 ACCELERATE = Peer("accelerate", "Flax, accelerate()", "accelerate", "jax_mkl")
+WINOGRAD = Peer("winograd", "Flax, accelerate(), Winograd", "winograd", "jax_mkl")
 BFLOAT16 = Peer("bfloat16", "Flax, accelerate(), bfloat16", "bfloat16", "jax_mkl", narrow=True)
 ENABLE = Peer("enable", "Flax, enable()", "enable", "jax_mkl")
 EQUINOX = Peer("equinox", "Equinox, accelerate()", "equinox", "jax_mkl")
@@ -73,6 +74,11 @@ class Model:
         import jax_mkl
 
         return self.xla(jax_mkl.accelerate)
+
+    def winograd(self) -> list[Task]:
+        import jax_mkl
+
+        return self.xla(partial(jax_mkl.accelerate, winograd=True))
 
     def bfloat16(self) -> list[Task]:
         import jax_mkl
@@ -177,7 +183,7 @@ SUITE = Suite(
         Model("3D U-Net", networks.unet, (2, 48, 48, 48, 1), 1e-2, label_per_pixel=True),
     ],
     peers=(
-        *(ACCELERATE, BFLOAT16, ENABLE, EQUINOX, OUR_OPS),
+        *(ACCELERATE, WINOGRAD, BFLOAT16, ENABLE, EQUINOX, OUR_OPS),
         *(XLA, XLA_ONEDNN, PYTORCH, TORCH_COMPILE, TENSORFLOW),
     ),
     footprint=True,

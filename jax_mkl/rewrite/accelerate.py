@@ -57,13 +57,12 @@ def accelerate(fn: Callable[P, R], *, winograd: bool = False) -> Callable[P, R]:
                 return traced.finish(rewriter.run(traced.jaxpr, traced.consts))
             return traced.finish(programs.compiled(rewriter, traced.jaxpr)(*traced.consts))
 
-    if not winograd:  # Otherwise `explain` must trace the wrapper, to see the choice.
-        accelerated.accelerates = fn, accelerated  # type: ignore[attr-defined]
+    accelerated.accelerates = fn, winograd, accelerated  # type: ignore[attr-defined]
     return accelerated
 
 
-def original(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """What ``fn`` accelerates, or else ``fn`` itself."""
+def original(fn: Any, winograd: bool = False) -> tuple[Callable[..., Any], bool]:
+    """What ``fn`` accelerates, or else ``fn`` itself, and whether Winograd is allowed."""
     # `jit` and other wrappers copy the attribute, so it also says whose it is.
-    inner, owner = getattr(fn, "accelerates", (None, None))
-    return original(inner) if owner is fn else fn  # type: ignore[arg-type]
+    inner, allowed, owner = getattr(fn, "accelerates", (None, False, None))
+    return original(inner, allowed) if owner is fn else (fn, winograd)

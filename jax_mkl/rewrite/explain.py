@@ -117,6 +117,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     if not callable(fn):
         raise TypeError(f"explain: fn must be callable, got {fn!r}")
     backend = current_backend()
+    fn, winograd = original(fn)
     rows: list[Row] = []
     advice: dict[str | None, None] = {}
 
@@ -129,10 +130,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     def call() -> Any:
         named = {name: _with_stand_ins(value) for name, value in kwargs.items()}
-        return original(fn)(*map(_with_stand_ins, args), **named)
+        return fn(*map(_with_stand_ins, args), **named)
 
     with traced_call(call, (), {}) as traced:
-        rewriter, jaxpr = Rewriter(backend, observer=observe), traced.jaxpr
+        rewriter, jaxpr = Rewriter(backend, winograd=winograd, observer=observe), traced.jaxpr
         avals = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
         compat.trace(lambda *consts: rewriter.run(jaxpr, consts), avals)
     return Explanation(tuple(rows), tuple(filter(None, advice)))

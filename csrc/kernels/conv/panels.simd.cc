@@ -1,6 +1,6 @@
 #include "kernels/conv/panels.h"
 
-#include "runtime/simd.h"
+#include "runtime/transpose_simd.h"
 
 namespace jax_mkl::conv {
 namespace {
@@ -26,19 +26,6 @@ struct Columns {
 };
 
 using Square = std::array<F32, kLanes>;
-
-JAX_MKL_INLINE void Transpose(Square& square) {
-  const I32 lower = (Iota() >> 1) + (Iota() & 1) * kLanes, upper = lower + kLanes / 2;
-#pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-    const Square before = square;
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      square[2 * i] = Permute(before[i], before[i + kLanes / 2], lower);
-      square[2 * i + 1] = Permute(before[i], before[i + kLanes / 2], upper);
-    }
-  }
-}
 
 // Up to a vector's worth of rows: where each starts in the panel and in the plain filter.
 struct Rows {

@@ -26,11 +26,13 @@ Dims ParseWindow(const Call& call) {
   return call.Ints("window", rank, 1, kLargest);
 }
 
-void CheckLeadingAxes(const Array& x, const Array& w, const Array& y, int64_t instance_axes, int64_t leading_axes) {
+void CheckLeadingAxes(const Array& x, const Array& w, const Array& y, int64_t instance_axes,
+                      int64_t leading_axes) {
   Require(0 <= instance_axes && instance_axes <= leading_axes && y.rank() == x.rank(),
           "the ranks of ", x, ", ", w, " and ", y, " do not fit the window's spatial axes");
-  Require(Equal(y.dims.first(leading_axes), x.dims.first(leading_axes)) && Equal(x.dims.first(instance_axes), w.dims.first(instance_axes)),
-      "the leading axes of ", x, ", ", w, " and ", y, " differ");
+  Require(Equal(y.dims.first(leading_axes), x.dims.first(leading_axes)) &&
+              Equal(x.dims.first(instance_axes), w.dims.first(instance_axes)),
+          "the leading axes of ", x, ", ", w, " and ", y, " differ");
 }
 
 std::array<Axis, 3> ParseAxes(const Call& call, const Array& x, const Array& y, Dims window) {

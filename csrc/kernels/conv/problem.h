@@ -84,7 +84,8 @@ inline bool Equal(Dims first, Dims second) { return std::ranges::equal(first, se
 Dims ParseWindow(const Call& call);
 
 // `x` and `y` must share their leading axes, and `w` the first of those.
-void CheckLeadingAxes(const Array& x, const Array& w, const Array& y, int64_t instance_axes, int64_t leading_axes);
+void CheckLeadingAxes(const Array& x, const Array& w, const Array& y, int64_t instance_axes,
+                      int64_t leading_axes);
 
 // Checks the window's attributes against the axes of `x` and `y` that come before their last. The
 // caller has checked the ranks. Trivial axes come first.

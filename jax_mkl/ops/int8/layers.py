@@ -16,8 +16,9 @@ from jax_mkl.core.blocked import Blocked
 from jax_mkl.core.packing import AS_GIVEN
 from jax_mkl.core.routing import BYTES
 from jax_mkl.core.window import Padding
-from jax_mkl.ops.conv import layer, primitives, weights
+from jax_mkl.ops.conv import layer, primitives
 from jax_mkl.ops.conv.formulas import Epilogue
+from jax_mkl.ops.conv.weights import Describe, best_packing, parse_weights, repack
 from jax_mkl.ops.int8 import primitive
 from jax_mkl.ops.int8.scales import byte_array, byte_type, centered, parse_scale, parse_zero_point
 
@@ -139,7 +140,7 @@ def _parse_residual(op: str, residual: Any, scale: Any) -> jax.Array | None:
 
 def _apply(
     op: str,
-    describe: weights.Describe,
+    describe: Describe,
     source: tuple[Any, Any, Any],
     weights: tuple[Any, Any],
     bias: Any,
@@ -149,7 +150,7 @@ def _apply(
 ) -> jax.Array:
     """Each tuple is an array or a dtype, then its scale, then its zero point."""
     x = byte_array(op, "x", source[0])
-    w, packing, geometry, layout = weights.parse_weights(op, weights[0], x.shape, describe)
+    w, packing, geometry, layout = parse_weights(op, weights[0], x.shape, describe)
     if w.dtype != np.int8:
         raise TypeError(f"{op}: w must be int8, got {w.dtype}: use quantize")
     if geometry.window.size * packing.inputs > MOST_PRODUCTS:
@@ -175,8 +176,8 @@ def _apply(
     rest = [*terms] if residual is None else [*terms, residual]
     epilogue = Epilogue(True, residual is not None, parse_activation(op, activation, np.float32))
 
-    depth = weights.best_packing(packing.shape, w.dtype, geometry).depth
-    w = weights.repack(w, packing, depth)
+    depth = best_packing(packing.shape, w.dtype, geometry).depth
+    w = repack(w, packing, depth)
     if depth == AS_GIVEN:
         # Thin groups have a float32 kernel that fills its vectors, and their sums are exact in it.
         factors = centered(x, x_zero_point).astype(jnp.float32), w.astype(jnp.float32)

@@ -128,7 +128,8 @@ def replace_layer(
         source, weights = product.prepare(environment.take(x, product.x_order), weights)
         y = primitives.apply_filter(
             product.op,
-            source, weights,
+            source,
+            weights,
             None if bias is None else jnp.broadcast_to(bias, y_shape[-1:]),
             epilogue.residual.take(environment, y_order, y_shape) if epilogue.residual else None,
             epilogue.activation,

@@ -165,13 +165,14 @@ class Report:
         figure = Figure((3.5 + 4 * len(self.runs), 1.9 + 0.36 * len(rows)), layout="constrained")
         panels = figure.subplots(1, len(self.runs), sharex=True, sharey=True, squeeze=False)[0]
         for panel, (allocator, results) in zip(panels, self.runs.items(), strict=True):
-            for peer in self.peers:
-                style = self.suite.peers.index(peer)
+            for style, peer in enumerate(self.suite.charted or self.suite.peers):
+                if peer not in self.peers:
+                    continue
                 ran = [row for row in rows if peer.name in results[row]]
                 panel.plot(
                     [results[row][peer.name].seconds * scale for row in ran],
                     [rows.index(row) for row in ran],
-                    "osD^vP*X<>hp"[style % 12],
+                    "osD^vP*X"[style % 8],
                     color=f"C{style}",
                     fillstyle="full" if peer == self.suite.ours else "none",
                     markersize=8,

@@ -88,6 +88,7 @@ class Suite:
     footprint: bool = False
     notes: Callable[[Results], Sequence[str]] | None = None  # lines to print under the table
     ours: Peer = JAX_MKL  # whose time the others' are divided by
+    charted: Sequence[Peer] | None = None  # where all of them would crowd the chart
 
 
 def suite_modules() -> dict[str, str]:

@@ -189,4 +189,5 @@ SUITE = Suite(
     ),
     footprint=True,
     ours=ACCELERATE,
+    charted=(ACCELERATE, WINOGRAD, XLA, PYTORCH),
 )

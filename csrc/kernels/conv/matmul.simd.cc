@@ -91,15 +91,19 @@ struct Stretch {
   int64_t offset;
 };
 
-// Calls body(row, column, offset, length) for each stretch of each window, cut to the image.
-// `begin_border(row)` comes first for a window that needs cutting.
-template <class Border, class Body>
+// Calls body(rows, column, offset, length) for each stretch of each window, cut to the image.
+// `rows` are up to kLongestRun neighbouring windows that are cut alike, and `offset` is the first
+// one's. `begin_border(rows, columns)` comes first for windows that need cutting.
+template <int64_t kLongestRun, class Border, class Body>
 JAX_MKL_INLINE void ForStretches(const Windows& windows, Range pixels, Range columns,
                                  const Border& begin_border, const Body& body) {
   const auto [depth, height, width] = windows.axes;
   const int64_t pixel_size = windows.groups * windows.channels, row_size = width.input * pixel_size;
   const int64_t joined_taps = windows.groups == 1 && width.dilation == 1 ? width.taps : 1;
   const int64_t full_length = joined_taps * windows.channels;
+  // The windows of a row that end inside it.
+  const int64_t slack = width.input + width.padding - width.extent();
+  const int64_t fitting = slack < 0 ? 0 : std::min(slack / width.stride + 1, width.output);
   // Unsigned, since a window far out in the padding may have an offset that wraps. It is not used.
   const auto offset_of = [&](uint64_t d, uint64_t h, uint64_t element) {
     return static_cast<int64_t>((d * height.input + h) * row_size + element);
@@ -128,18 +132,22 @@ JAX_MKL_INLINE void ForStretches(const Windows& windows, Range pixels, Range col
     int64_t at_height = rest % height.output;
     int64_t at_depth = rest / height.output % depth.output;
     int64_t image = rest / height.output / depth.output;
-    for (int64_t row = 0; row < pixels.size(); ++row) {
+    for (Range rows; rows.end < pixels.size();) {
       const int64_t d = at_depth * depth.stride - depth.padding;
       const int64_t h = at_height * height.stride - height.padding;
       const int64_t w = at_width * width.stride - width.padding;
       const int64_t corner = offset_of(image * depth.input + d, h, w * pixel_size);
-      if ((d | h | w) >= 0 && d + depth.extent() <= depth.input &&
-          h + height.extent() <= height.input && w + width.extent() <= width.input) {
+      const bool fits_width = w >= 0 && at_width < fitting;
+      const int64_t run =
+          fits_width ? std::min({fitting - at_width, pixels.size() - rows.end, kLongestRun}) : 1;
+      rows = {rows.end, rows.end + run};
+      if (fits_width && (d | h) >= 0 && d + depth.extent() <= depth.input &&
+          h + height.extent() <= height.input) {
         for (const Stretch& s : std::span(stretches, count)) {
-          body(row, s.column, corner + s.offset, s.length);
+          body(rows, s.column, corner + s.offset, s.length);
         }
       } else {
-        begin_border(row, covered);
+        begin_border(rows, covered);
         for (const Stretch& s : std::span(stretches, count)) {
           if (d + s.depth < 0 || d + s.depth >= depth.input) continue;
           if (h + s.height < 0 || h + s.height >= height.input) continue;
@@ -147,12 +155,12 @@ JAX_MKL_INLINE void ForStretches(const Windows& windows, Range pixels, Range col
           const int64_t skip = std::max<int64_t>(-start, 0),
                         end = std::min(s.length, row_size - start);
           if (skip >= end) continue;
-          body(row, s.column + skip,
+          body(rows, s.column + skip,
                offset_of(image * depth.input + d + s.depth, h + s.height, start + skip),
                end - skip);
         }
       }
-      if (++at_width < width.output) continue;
+      if ((at_width += run) < width.output) continue;
       at_width = 0;
       if (++at_height < height.output) continue;
       at_height = 0;
@@ -182,42 +190,53 @@ void MatmulLoops<kTarget>::Gather(const Windows& windows, DType dtype, const voi
                                   Range pixels, Range columns, float* tile, int64_t tile_stride) {
   // Whole vectors are stored from left to right, so a stretch overwrites the zeros that the one
   // before it spilled.
-  const auto clear = [=](int64_t row, Range covered) JAX_MKL_INLINE_LAMBDA {
-    for (int64_t at = covered.begin; at < covered.end; at += kLanes) {
-      Store(tile + row * tile_stride + at, F32{});
+  const auto clear = [=](Range rows, Range covered) JAX_MKL_INLINE_LAMBDA {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      for (int64_t at = covered.begin; at < covered.end; at += kLanes) {
+        Store(tile + row * tile_stride + at, F32{});
+      }
     }
   };
+  const int64_t pixel_size = windows.groups * windows.channels;
+  const int64_t step = windows.axes[2].stride * pixel_size;
   WithFloatType(dtype, [&]<class T>(T) {
-    const auto copy = [=](int64_t row, int64_t column, int64_t offset, int64_t length)
-                          JAX_MKL_INLINE_LAMBDA {
-                            const T* from = static_cast<const T*>(image) + offset;
-                            float* to = tile + row * tile_stride + column;
-                            ForVectors(length, [=](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
-                              Store(to + at, Load(from + at, count));
-                            });
-                          };
-    if (!std::ranges::all_of(windows.axes, &Axis::pointwise)) {
-      return ForStretches(windows, pixels, columns, clear, copy);
+    const auto copy = [=](Range rows, int64_t column, int64_t offset,
+                          int64_t length) JAX_MKL_INLINE_LAMBDA {
+      const T* from = static_cast<const T*>(image) + offset;
+      float* to = tile + rows.begin * tile_stride + column;
+      const auto copy_vector = [=](int64_t row, int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+        Store(to + row * tile_stride + at, Load(from + row * step + at, count));
+      };
+      if (length <= 2 * kLanes) {
+        ForVectors(length, [=](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+          for (int64_t row = 0; row < rows.size(); ++row) copy_vector(row, at, count);
+        });
+        return;
+      }
+      for (int64_t row = 0; row < rows.size(); ++row) {
+        ForVectors(length, [=](int64_t at, int count)
+                               JAX_MKL_INLINE_LAMBDA { copy_vector(row, at, count); });
+      }
+    };
+    if (std::ranges::all_of(windows.axes, &Axis::pointwise)) {
+      const int64_t first = pixels.begin * pixel_size + windows.group * windows.channels;
+      return copy({0, pixels.size()}, 0, first + columns.begin, columns.size());
     }
-    const int64_t pixel_size = windows.groups * windows.channels;
-    const int64_t first =
-        pixels.begin * pixel_size + windows.group * windows.channels + columns.begin;
-    for (int64_t row = 0; row < pixels.size(); ++row) {
-      copy(row, 0, first + row * pixel_size, columns.size());
-    }
+    ForStretches<kTilePixels>(windows, pixels, columns, clear, copy);
   });
 }
 
 template <Isa kTarget>
 void MatmulLoops<kTarget>::Scatter(const Windows& windows, const float* tile, int64_t tile_stride,
                                    Range pixels, Range columns, float* sums, Range kept) {
-  ForStretches(
-      windows, pixels, columns, [](int64_t, Range) {},
-      [=](int64_t row, int64_t column, int64_t offset, int64_t length) JAX_MKL_INLINE_LAMBDA {
+  // One window at a time: its neighbour would have to wait for the sums that it has just stored.
+  ForStretches<1>(
+      windows, pixels, columns, [](Range, Range) {},
+      [=](Range rows, int64_t column, int64_t offset, int64_t length) JAX_MKL_INLINE_LAMBDA {
         const int64_t begin = std::max(offset, kept.begin),
                       end = std::min(offset + length, kept.end);
         if (begin >= end) return;
-        const float* from = tile + row * tile_stride + column + (begin - offset);
+        const float* from = tile + rows.begin * tile_stride + column + (begin - offset);
         float* to = sums + (begin - kept.begin);
         ForVectors(end - begin, [=](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
           Store(to + at, Load(to + at, count) + Load(from + at, count), count);

@@ -4,13 +4,17 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jax_mkl
-from tests.rewrite.comparing import check, compare, normal
+from tests.rewrite.comparing import QUICKLY, assert_close, check, compare, normal
+from tests.support import targets_in
 
 # Square, so that shapes alone cannot tell a wrong axis from the right one.
 X, W, BIAS = normal(256, 256), normal(256, 256, seed=1) / 16, normal(256)
@@ -83,6 +87,41 @@ def test_second_order_and_mapped_weights():
 
     targets = compare(curvature(jax_mkl.accelerate(loss)), curvature(loss), jnp.stack([W, W.T]))
     assert {"conv", "conv_filter_grad", "activation"} <= set(targets)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "x_spec", "w_spec", "is_taken"),
+    [
+        (AxisType.Explicit, (256, 1, 256), P("devices"), P(), True),
+        (AxisType.Explicit, (1, 256, 256), P(None, "devices"), P(), True),
+        (AxisType.Explicit, (16, 16, 256), P(None, "devices"), P(), False),
+        (AxisType.Auto, (16, 16, 256), P(None, "devices"), P(), False),
+        (AxisType.Auto, (256, 256), P(), P(None, "devices"), False),
+    ],
+)
+def test_nothing_is_gathered_that_stock_keeps_split(kind, shape, x_spec, w_spec, is_taken):
+    mesh = jax.make_mesh((4,), ("devices",), axis_types=(kind,))
+    x = jax.device_put(X.reshape(shape), NamedSharding(mesh, x_spec))
+    w = jax.device_put(W, NamedSharding(mesh, w_spec))
+
+    def loss(w, x):
+        return jnp.tanh(x @ w).sum()
+
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(jax.grad(jax_mkl.accelerate(loss))).lower(w, x).compile(QUICKLY)
+        gradient = compiled(w, x)
+    assert_close(gradient, X.T @ (1 - np.tanh(X @ W) ** 2))
+    assert "all-gather" not in compiled.as_text()
+    assert bool(targets_in(compiled)) == is_taken
+
+
+def test_other_platforms_keep_the_precision():
+    def loss(x, w):
+        return jnp.dot(x, w, precision="highest").sum()
+
+    step = jax.jit(jax.value_and_grad(jax_mkl.accelerate(loss), (0, 1)))
+    program = jax.export.export(step, platforms=["tpu"])(X, W).mlir_module()
+    assert program.count("[HIGHEST, HIGHEST]") == program.count("stablehlo.dot_general") == 3
 
 
 def test_the_xla_backend_leaves_products_as_they_are():

@@ -6,6 +6,7 @@ applies the bias and the activation in passes of their own.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,11 +18,17 @@ from jax_mkl.core.routing import KERNEL_FLOATS, element_count
 from jax_mkl.ops.conv import costs, primitives
 from jax_mkl.ops.conv.geometry import DENSE
 from jax_mkl.rewrite.graph import Graph, Node
-from jax_mkl.rewrite.layouts import long_axes
+from jax_mkl.rewrite.layouts import long_axes, permuted
 from jax_mkl.rewrite.patterns.layer import Product, has_bias, replace_layer
 
 # Fewer channels leave our vectors partly empty.
 _NARROWEST = 16
+
+
+def _may_be_split_unseen(aval: Any) -> bool:
+    """XLA multiplies shard by shard along any axis, where a custom call would gather most."""
+    mesh = aval.sharding.mesh
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
 def possible_weights(eqn: Any) -> list[int]:
@@ -31,6 +38,8 @@ def possible_weights(eqn: Any) -> list[int]:
     # A named algorithm sets the types that the product is computed in.
     is_named = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
     if is_named or batch[0] or len(contracted[0]) != 1 or dtype not in KERNEL_FLOATS:
+        return []
+    if any(map(_may_be_split_unseen, avals)):
         return []
 
     def is_layer(x: Any, w: Any, axis: int) -> bool:
@@ -61,14 +70,17 @@ def _readings(node: Node) -> Iterator[Product]:
         held = long_axes(x.shape, x.order)
         if held[-1] != axis:
             continue  # It would have to be transposed.
-        rows = [a for a in range(len(x.shape)) if a not in held] + list(held[:-1])
+        # Only the first axis stays split across devices, so a unit axis must not take its place.
+        rows = [*held[:-1], *(a for a in range(len(x.shape)) if a not in held)]
+        if any(permuted(sharding.spec_of(x.aval), rows[1:])):
+            continue
         # The result has the left operand's other axes, and then the right one's.
         first_row, channel = (0, len(rows)) if index else (1, 0)
         yield Product(
             # Weights that are (out, in) are those of the layer that this is the gradient of.
             op=primitives.input_grad if summed else primitives.forward,
             name="dense",
-            geometry=DENSE,
+            geometry=replace(DENSE, precision=node.params["precision"]),
             x=x,
             w=w,
             x_order=(*rows, int(axis)),

@@ -69,6 +69,12 @@ def test_a_bad_argument_is_named(op, name, value, shown):
         getattr(jax_mkl, op)(X, W, **{name: value})
 
 
+@pytest.mark.parametrize(("name", "operands"), [("lhs", (2**70, W)), ("rhs", (X, 2**70))])
+def test_general_names_a_huge_integer(name, operands):
+    with pytest.raises(ValueError, match=f"^conv_general_dilated: {name} .*{2**70}"):
+        jax_mkl.conv_general_dilated(*operands, (1, 1), "SAME")
+
+
 def test_general_refuses_a_zero_step():
     with pytest.raises(ValueError, match=r"^conv_general_dilated: .*\(0,\)"):
         jax_mkl.conv_general_dilated(ones(1, 1, 4), ones(1, 1, 2), (0,), "SAME")

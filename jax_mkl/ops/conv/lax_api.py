@@ -13,6 +13,16 @@ from jax_mkl.core.backend import current_backend
 from jax_mkl.ops.conv.general import EMPTY, Recognized, recognize
 
 
+def _array(name: str, value: Any) -> jax.Array:
+    """Of any dtype, since lax takes complex numbers too."""
+    try:
+        return jnp.asarray(value)
+    except OverflowError:
+        raise ValueError(
+            f"conv_general_dilated: {name} is too large for JAX's integers, got {value!r}"
+        ) from None
+
+
 def conv_general_dilated(
     lhs: Any,
     rhs: Any,
@@ -63,7 +73,7 @@ def conv_general_dilated(
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     )
-    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    lhs, rhs = _array("lhs", lhs), _array("rhs", rhs)
     if lhs.dtype != rhs.dtype:
         dtype = jnp.result_type(lhs, rhs)
         lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)

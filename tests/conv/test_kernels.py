@@ -5,11 +5,13 @@ from functools import lru_cache
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import jax_mkl
 from jax_mkl.core.activation import Activation
 from jax_mkl.core.window import parse_window
+from jax_mkl.ops.conv.costs import Method
 from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.ops.conv.primitives import apply_filter, filter_grad, forward, input_grad
 from tests.conv.oracle import DIRECT_METHODS, Case, assert_close, cases, forced, random
@@ -27,8 +29,8 @@ def problem(case):
     return x, w, dy, case.expected(x, w, dy)
 
 
-def check(case, method, filter_first=False):
-    """All three directions, with every part of the epilogue."""
+def check(case, method, filter_first=False, kernel=None):
+    """All three directions, with every part of the epilogue. One must run on `kernel`, if given."""
     x, w, dy, (y, dx, dw) = problem(case)
     bias, x_bias = (random(a.shape[-1:], 7, case.dtype) for a in (dy, x))
 
@@ -52,6 +54,10 @@ def check(case, method, filter_first=False):
     strides, dilation, padding, _ = case.options.values()
     operands = x, in_layout(w), dy, bias, x_bias
     with forced(method):
+        if kernel:
+            # The choice depends on the thread count. Hypothesis fails if no case is left.
+            rows = jax_mkl.explain(directions, *operands)
+            assume(any(row.kernel.startswith(f"{kernel}_loops") for row in rows))
         compiled = jax.jit(directions).lower(*operands).compile()
     assert len(targets_in(compiled)) == 4
     results = compiled(*operands)
@@ -67,6 +73,58 @@ def check(case, method, filter_first=False):
 @given(cases(), st.booleans())
 def test_random_geometry(method, case, filter_first):
     check(case, method, filter_first)
+
+
+def per_axis(draw, rank, values):
+    return tuple(draw(values) for _ in range(rank))
+
+
+@st.composite
+def pointwise_cases(draw):
+    channels = st.sampled_from([17, 1, 49, 64, 130, 515])
+    dtype = draw(st.sampled_from(["float32", "float32", "bfloat16", "float16"]))
+    pixels = draw(st.integers(193, 300))
+    return Case(1, (pixels,), (1,), draw(channels), draw(channels), dtype=dtype)
+
+
+@st.composite
+def indirect_cases(draw):
+    rank = draw(st.integers(1, 3))
+    spatial = per_axis(draw, rank, st.integers(*((9, 14), (4, 7), (3, 4))[rank - 1]))
+    strides, dilation = (per_axis(draw, rank, st.sampled_from([1, 1, 2])) for _ in range(2))
+    window = per_axis(draw, rank, st.integers(2, 3))
+    padding = tuple((draw(st.integers(0, n - 1)), 2) for n in window)
+    inputs, outputs = (draw(st.sampled_from([57, 64, 121])) for _ in range(2))
+    return Case(
+        (48, 24, 12)[rank - 1], spatial, window, inputs, outputs, 1, strides, dilation, padding
+    )
+
+
+@st.composite
+def narrow_cases(draw):
+    others = draw(st.integers(0, 2))
+    spatial = *per_axis(draw, others, st.integers(5, 6)), draw(st.integers(16, 60))
+    window = *per_axis(draw, others, st.integers(1, 3)), 3
+    padding = per_axis(draw, others + 1, st.tuples(st.integers(-1, 3), st.integers(-1, 3)))
+    channels = draw(st.permutations([draw(st.integers(1, 16)), draw(st.integers(8, 35))]))
+    return Case((17, 4, 2)[others], spatial, window, *channels, padding=padding)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "method", "suitable"),
+    [
+        ("pointwise", Method.MATMUL, pointwise_cases()),
+        ("indirect", Method.MATMUL, indirect_cases()),
+        ("narrow", Method.ONEDNN, narrow_cases()),
+    ],
+    ids=["pointwise", "indirect", "narrow"],
+)
+@settings(max_examples=10)
+@given(data=st.data(), filter_first=st.booleans())
+def test_kernels_that_the_handler_chooses(kernel, method, suitable, data, filter_first):
+    if kernel == "narrow" and not jax_mkl.info()["instruction_set"].startswith("avx512"):
+        pytest.skip("needs AVX-512")
+    check(data.draw(suitable), method, filter_first, kernel)
 
 
 LARGE = {

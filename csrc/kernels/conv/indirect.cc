@@ -95,6 +95,16 @@ class Indirect final : public Kernel {
     return used / std::max(paid, 1.0);
   }
 
+  // oneDNN is faster unless much of the work is skipped, or the sums are long and the vectors wide.
+  bool beats_onednn() const {
+    int64_t taken = 0;
+    for (const PixelClass& some : classes_)
+      taken += std::ssize(some.pixels) * std::ssize(some.taps);
+    const int64_t sum_length = taken * problem_.source_channels() / problem_.result_pixels();
+    return taken <= 0.92 * problem_.output_pixels() * problem_.taps() ||
+           (CurrentIsa() == Isa::kAvx512 && sum_length >= 256);
+  }
+
   void Run(const Threads& threads, const Buffers& buffers, std::byte* scratch) const override {
     for (int worker = 0; worker < threads.count(); ++worker)
       *held_.in<int64_t>(scratch, worker) = -1;
@@ -161,6 +171,7 @@ std::unique_ptr<Kernel> PlanIndirect(const Problem& p, const Threads& threads) {
   const bool repays = p.source_channels() >= 32 && p.batch * p.output_pixels() > 2 * kTilePixels;
   if (!fits || !fills_panels || !repays) return nullptr;
   auto kernel = std::make_unique<Indirect>(p, threads.count());
+  if (p.method == Method::kOneDnn && !kernel->beats_onednn()) return nullptr;
   const bool balanced = 8 * RoundUp(kernel->tasks(), threads.count()) <= 9 * kernel->tasks();
   return balanced && kernel->occupancy() >= 0.9 ? std::move(kernel) : nullptr;
 }

@@ -36,7 +36,8 @@ class Narrow final : public Kernel {
     PackFilter(threads, panels_, DType::kF32, buffers.factor, filter_.in(scratch));
     const auto& [depth, height, width] = plan_.axes;
     const int64_t rows = plan_.problem.batch * depth.output * height.output;
-    const int64_t task_rows = CeilDiv(kPixelsPerTask, width.output);
+    const int64_t task_rows =
+        std::min(CeilDiv(kPixelsPerTask, width.output), CeilDiv(rows, 4 * threads.count()));
     threads.For(CeilDiv(rows, task_rows), [&](int64_t task, int) {
       JAX_MKL_DISPATCH(NarrowLoops, Run)(plan_, buffers, filter_.in(scratch),
                                          Range::Piece(rows, task_rows, task));

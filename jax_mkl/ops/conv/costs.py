@@ -80,6 +80,11 @@ def choose_method(work: Work) -> Method:
     return Method.MATMUL if small or long or _PREFERS_LOOPS[work.direction](work) else Method.ONEDNN
 
 
+def _suits_pointwise_loops(depth: int, width: int) -> bool:
+    # A short sum does not repay setting up a block of registers.
+    return _LANES <= depth <= _DEEPEST_POINTWISE and width >= _LANES and depth * width > 512
+
+
 def _forward_prefers_loops(work: Work) -> bool:
     columns = work.taps * work.inputs
     # With few pixels the filter is best read where it lies, which only our loops do.
@@ -92,13 +97,13 @@ def _forward_prefers_loops(work: Work) -> bool:
     short = 16 <= columns <= 512 and (work.batch == 1 or (work.strided and work.taps == 1))
     wide = work.outputs >= 3 * _LANES
     if work.pointwise and work.pixels > 192:
-        return work.outputs >= _LANES and work.inputs <= _DEEPEST_POINTWISE
+        return _suits_pointwise_loops(work.inputs, work.outputs)
     return (in_place and work.pixels <= 192) or sequence or (wide and (stem or short))
 
 
 def _input_grad_prefers_loops(work: Work) -> bool:
     if work.pointwise:
-        return work.inputs >= _LANES and work.outputs <= _DEEPEST_POINTWISE
+        return _suits_pointwise_loops(work.outputs, work.inputs)
     # oneDNN puts the input channels in its lanes, where our loops put the whole window.
     thin = work.inputs < _LANES and work.outputs > 2 * work.inputs + 1
     # With strides it works on one row of one phase at a time.
@@ -138,7 +143,8 @@ def suits_half_precision_units(work: Work) -> bool:
 
 def is_large_product(rows: int, weights: int) -> bool:
     """Whether a dense layer repays packing its weights, and the call."""
-    return rows >= 256 and rows * weights >= 2**24
+    # Weights that outgrow the cache take longer to pack.
+    return rows >= (256 if weights <= 2**20 else 512) and rows * weights >= 2**24
 
 
 def objection(work: Work) -> str | None:
@@ -151,7 +157,10 @@ def objection(work: Work) -> str | None:
         return "too small to repay a custom call"
     if geometry.rank == 0:
         weights = work.inputs * work.outputs
-        is_large = work.pixels >= 2048 or is_large_product(work.pixels, weights)
+        depths = {Direction.FORWARD: work.inputs, Direction.INPUT_GRAD: work.outputs}
+        # Longer sums go to oneDNN, which needs more rows to overtake XLA.
+        is_ours = depths.get(work.direction, 0) <= _DEEPEST_POINTWISE
+        is_large = work.pixels >= 2048 or (is_ours and is_large_product(work.pixels, weights))
         return None if is_large else "XLA's matmul is as fast on so few rows"
     if geometry.groups > 1 or work.instances > 1:
         return None

@@ -31,4 +31,9 @@ inline int64_t EvenPart(int64_t size, int64_t most) {
   return CeilDiv(size, CeilDiv(size, std::max<int64_t>(most, 1)));
 }
 
+// The same, rounded up to a multiple.
+inline int64_t PieceSize(int64_t size, int64_t most, int64_t multiple) {
+  return RoundUp(EvenPart(size, most), multiple);
+}
+
 }  // namespace jax_mkl

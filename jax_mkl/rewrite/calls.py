@@ -7,7 +7,6 @@ import jax
 
 from jax_mkl.core import compat
 from jax_mkl.ops.conv import primitives
-from jax_mkl.ops.conv.geometry import DENSE
 from jax_mkl.rewrite.graph import Node, Order
 from jax_mkl.rewrite.layouts import Environment, full_order, permuted_type
 
@@ -104,7 +103,7 @@ def _rule(rewriting: Rewriting, thunk: Any) -> Any:
 def _with_our_layers(policy: Callable[..., Any], only_dense: bool) -> Callable[..., Any]:
     def saves(primitive: Any, *avals: Any, **params: Any) -> Any:
         if primitive in (primitives.forward.primitive, primitives.input_grad.primitive):
-            return not only_dense or params["geometry"] == DENSE
+            return not only_dense or params["geometry"].rank == 0
         return policy(primitive, *avals, **params)
 
     return saves

@@ -384,7 +384,7 @@ def test_not_a_function(function):
 def test_checkpoint_policies_that_save_products_save_ours(onednn, policy, recomputed):
     def loss(w, matrix):
         features = jnp.sin(conv(normal(1, 16, 16, 2), w))
-        return jnp.sin(features @ matrix).sum()
+        return jnp.sin(jnp.dot(features, matrix, precision="highest")).sum()
 
     def gradient(wrap):
         saving = jax.checkpoint(loss, policy=getattr(jax.checkpoint_policies, policy))

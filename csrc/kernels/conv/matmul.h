@@ -16,11 +16,6 @@ inline constexpr int64_t kTileStride = 144;
 
 constexpr int64_t PanelWidth(Isa isa) { return LanesOf(isa) * (isa == Isa::kAvx512 ? 4 : 2); }
 
-// The size of nearly equal pieces of at most `most`, in multiples of `multiple`.
-inline int64_t PieceSize(int64_t size, int64_t most, int64_t multiple) {
-  return RoundUp(EvenPart(size, most), multiple);
-}
-
 inline int64_t WidthFor(int64_t columns) {
   return PieceSize(columns, PanelWidth(CurrentIsa()), LanesOf(CurrentIsa()));
 }

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/conv/matmul.h"
-
 namespace jax_mkl::conv {
 namespace {
 

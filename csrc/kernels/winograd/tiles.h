@@ -130,7 +130,7 @@ struct MatricesLayout {
 struct Pieces {
   Pieces() = default;
   Pieces(int64_t size, int64_t most, int64_t multiple)
-      : size(size), length(RoundUp(EvenPart(size, most), multiple)), count(CeilDiv(size, length)) {}
+      : size(size), length(PieceSize(size, most, multiple)), count(CeilDiv(size, length)) {}
 
   Range operator[](int64_t index) const { return Range::Piece(size, length, index); }
 

@@ -185,7 +185,8 @@ SUITE = Suite(
     ],
     peers=(
         *(ACCELERATE, WINOGRAD, BFLOAT16, ENABLE, EQUINOX, OUR_OPS),
-        *(XLA, XLA_ONEDNN, PYTORCH, TORCH_COMPILE, TENSORFLOW),
+        # The slowest come last, so that the close rivals' turns are near each other in time.
+        *(PYTORCH, TORCH_COMPILE, TENSORFLOW, XLA, XLA_ONEDNN),
     ),
     footprint=True,
     ours=ACCELERATE,

@@ -14,6 +14,7 @@ from benchmarks.tasks import jax_task, random_array, tensorflow_task
 
 ACCELERATE = Peer("accelerate", "Flax, accelerate()", "accelerate", "jax_mkl")
 WINOGRAD = Peer("winograd", "Flax, accelerate(), Winograd", "winograd", "jax_mkl")
+KEPT = Peer("kept", "Flax, accelerate(), keep_freed_memory()", "kept", "jax_mkl")
 BFLOAT16 = Peer("bfloat16", "Flax, accelerate(), bfloat16", "bfloat16", "jax_mkl", narrow=True)
 ENABLE = Peer("enable", "Flax, enable()", "enable", "jax_mkl")
 EQUINOX = Peer("equinox", "Equinox, accelerate()", "equinox", "jax_mkl")
@@ -80,6 +81,12 @@ class Model:
         import jax_mkl
 
         return self.xla(partial(jax_mkl.accelerate, winograd=True))
+
+    def kept(self) -> list[Task]:
+        import jax_mkl
+
+        jax_mkl.keep_freed_memory()
+        return self.accelerate()
 
     def bfloat16(self) -> list[Task]:
         import jax_mkl
@@ -184,7 +191,7 @@ SUITE = Suite(
         Model("3D U-Net", networks.unet, (2, 48, 48, 48, 1), 1e-2, label_per_pixel=True),
     ],
     peers=(
-        *(ACCELERATE, WINOGRAD, BFLOAT16, ENABLE, EQUINOX, OUR_OPS),
+        *(ACCELERATE, WINOGRAD, KEPT, BFLOAT16, ENABLE, EQUINOX, OUR_OPS),
         # The slowest come last, so that the close rivals' turns are near each other in time.
         *(PYTORCH, TORCH_COMPILE, TENSORFLOW, XLA, XLA_ONEDNN),
     ),

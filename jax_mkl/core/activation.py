@@ -60,6 +60,9 @@ class Activation:
             clamped = jnp.minimum(clamped, np.array(self.high, x.dtype))
         return jnp.where(self.passes(x), x, clamped)
 
+    def slope(self, x: jax.Array) -> jax.Array:
+        return jax.jvp(self, [x], [jnp.ones_like(x)])[1]
+
     def passes(self, x: jax.Array) -> jax.Array:
         """Where a clamp's derivative is 1. ``x`` may be its input or its output."""
         inside = jnp.ones_like(x, dtype=bool)

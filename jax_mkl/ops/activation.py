@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jax_mkl.core.activation import Activation
 from jax_mkl.core.arguments import accumulator
-from jax_mkl.core.custom_call import CustomCall, Shaped
+from jax_mkl.core.custom_call import CustomCall, Shaped, like
 from jax_mkl.core.derivatives import lax_derived_op
 from jax_mkl.core.routing import Declined, Route, dtype_refusal, size_objection
 
@@ -23,12 +22,11 @@ def _formula(x: jax.Array, *factor: jax.Array, activation: Activation) -> list[j
     wide = x.astype(accumulator(x.dtype))
     if not factor:
         return [activation(wide).astype(x.dtype)]
-    _, slope = jax.jvp(activation, [wide], [jnp.ones_like(wide)])
-    return [(factor[0] * slope).astype(x.dtype)]
+    return [(factor[0] * activation.slope(wide)).astype(x.dtype)]
 
 
 def _results(x: Shaped, *_: Shaped, activation: Activation) -> list[Shaped]:
-    return [jax.ShapeDtypeStruct(x.shape, x.dtype)]
+    return [like(x)]
 
 
 def _batch_axes(x: Shaped, *_: Shaped, activation: Activation) -> int:

@@ -133,19 +133,11 @@ class Indirect final : public Kernel {
  private:
   void Pack(const void* filter, Range channels, Range columns, float* packed) const {
     const Problem& p = problem_;
-    const int64_t rows = p.taps() * channels.size();
-    const Panels panels{rows,
-                        rows,
-                        1,
-                        p.result_channels(),
-                        width_,
-                        width_,
-                        {p.tap_stride(), channels.size(), p.source_stride()},
-                        {p.result_stride()}};
-    if (columns.size() < width_) std::fill_n(packed, rows * width_, 0.0f);
+    const Panels panels = SourcePanels(p, channels.size(), width_);
+    if (columns.size() < width_) std::fill_n(packed, panels.panel_size(), 0.0f);
     JAX_MKL_DISPATCH(PanelLoops, Pack)
     (panels, p.dtype, Advance(filter, channels.begin * p.source_stride(), p.dtype),
-     columns.begin / width_, {0, rows}, packed);
+     columns.begin / width_, {0, panels.rows}, packed);
   }
 
   const int64_t width_ = PanelWidth(CurrentIsa());

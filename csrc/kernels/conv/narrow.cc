@@ -10,16 +10,8 @@ constexpr int64_t kPixelsPerTask = 512;
 
 class Narrow final : public Kernel {
  public:
-  explicit Narrow(const Problem& p) : plan_{p, p.axes, 0} {
-    const int64_t reads = p.source_channels(), rows = p.taps() * reads;
-    panels_ = {rows,
-               rows,
-               1,
-               p.result_channels(),
-               kLanes,
-               kLanes,
-               {p.tap_stride(), reads, p.source_stride()},
-               {p.result_stride()}};
+  explicit Narrow(const Problem& p)
+      : plan_{p, p.axes, 0}, panels_(SourcePanels(p, p.source_channels(), kLanes)) {
     for (Axis& axis : plan_.axes) {
       if (!p.forward())
         axis = {axis.output, axis.input, axis.taps, 1, 1, axis.taps - 1 - axis.padding};

@@ -63,6 +63,13 @@ inline Panels ForwardPanels(const Problem& p, int64_t spans, int64_t columns, in
           {p.output_stride()}};
 }
 
+// A row for each tap and each of so many source channels, and a column for each result channel.
+inline Panels SourcePanels(const Problem& p, int64_t channels, int64_t width) {
+  const int64_t rows = p.taps() * channels;
+  const FilterIndex row_index{p.tap_stride(), channels, p.source_stride()};
+  return {rows, rows, 1, p.result_channels(), width, width, row_index, {p.result_stride()}};
+}
+
 // One panel of a gradient from some row on, in parts that are to be added up in order.
 struct PanelSums {
   const float* data;

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_mkl.core.arguments import LARGEST
 from jax_mkl.core.custom_call import CustomCall, Shaped, nominal_shape
-from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route
+from jax_mkl.core.routing import Declined, Route, dtype_refusal
 from jax_mkl.ops.conv import costs, formulas, winograd
 from jax_mkl.ops.conv.costs import Direction, Method, Work
 from jax_mkl.ops.conv.formulas import Epilogue
@@ -84,8 +84,8 @@ def _route(
     work: Work, operands: Sequence[Shaped], results: Sequence[Shaped], extra: dict[str, Any]
 ) -> Route | Declined:
     geometry, dtype = work.geometry, operands[0].dtype
-    if dtype not in KERNEL_FLOATS:
-        return Declined(f"there is no kernel for {dtype}")
+    if refusal := dtype_refusal(operands[0]):
+        return refusal
     if any(abs(side) > LARGEST for pair in geometry.window.padding for side in pair):
         return Declined(f"the padding is beyond {LARGEST}")
     attributes = {

@@ -86,7 +86,7 @@ def through_activation(
     point = extra[0] if from_output else _scaled(centred, gain, bias, *extra, channels=channels)
     if activation.is_clamp:
         return jnp.where(activation.passes(point), values, 0)
-    return values * jax.jvp(activation, [point], [jnp.ones_like(point)])[1]
+    return values * activation.slope(point)
 
 
 def _scaled(

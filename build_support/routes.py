@@ -4,6 +4,8 @@ Each route takes an empty scratch directory and returns a prefix that holds `inc
 """
 
 import asyncio
+import hashlib
+import io
 import os
 import platform
 from collections.abc import Callable, Mapping
@@ -16,6 +18,7 @@ Route = Callable[[Path], Path]
 ROOT_VARIABLE = "JAX_MKL_DNNL_ROOT"
 SOURCE_VARIABLE = "JAX_MKL_DNNL_SOURCE"
 
+CONDA_CHANNEL = "conda-forge"
 # File name and SHA-256. This oneDNN needs a newer libstdc++ than most distributions have.
 CONDA_PACKAGES = {
     "onednn-3.13.4-threadpool_h2b436bf_0.conda": (
@@ -33,8 +36,8 @@ PYPI_PACKAGES = {
     "onednn_devel_cpu_gomp": "9763c69e8c907e119056bd52ad918ca84ac9ba939d130a99dfa95ccca3e5e284",
 }
 
-# A firewall that drops packets must not hang the install.
-DOWNLOAD_TIMEOUT_SECONDS = 300
+# A firewall that drops packets must not hang the install, but a slow link may take its time.
+SILENCE_SECONDS = 50
 
 
 def choose(environment: Mapping[str, str]) -> dict[str, Route]:
@@ -55,24 +58,42 @@ def from_conda_forge(scratch: Path) -> Path:
     """Unpack the pinned packages. They are named in full, so no index is read or solved."""
     _require_x86_64()
     try:
-        from rattler import Channel, Client
-        from rattler.package_streaming import download_and_extract
+        from rattler import Channel
+        from rattler.package_streaming import extract
     except ImportError as error:
         raise BuildError("py-rattler is not installed") from error
 
-    async def download(name: str, checksum: str) -> None:
-        url = f"{Channel('conda-forge').base_url.rstrip('/')}/linux-64/{name}"
-        client = Client.default_client(timeout=DOWNLOAD_TIMEOUT_SECONDS)
+    for name, checksum in CONDA_PACKAGES.items():
+        url = f"{Channel(CONDA_CHANNEL).base_url.rstrip('/')}/linux-64/{name}"
         try:
-            found, _ = await download_and_extract(client, url, scratch)
+            contents = asyncio.run(_download(url))
         except Exception as error:  # rattler's errors have no common base class.
             raise BuildError(f"cannot download {name}: {error}") from error
-        if found.hex() != checksum:
-            raise BuildError(f"{name} has SHA-256 {found.hex()}, expected {checksum}")
-
-    for name, checksum in CONDA_PACKAGES.items():
-        asyncio.run(download(name, checksum))
+        if (found := hashlib.sha256(contents).hexdigest()) != checksum:
+            raise BuildError(f"{name} has SHA-256 {found}, expected {checksum}")
+        archive = scratch / name
+        archive.write_bytes(contents)
+        extract(archive, scratch)
     return scratch
+
+
+async def _download(url: str) -> bytes:
+    """rattler's own timeout is for a whole request and starts again at each retry, so is unused."""
+    from rattler import Client
+    from rattler.package_streaming import download_to_writer
+
+    loop, received = asyncio.get_running_loop(), io.BytesIO()
+    download = asyncio.ensure_future(download_to_writer(Client.default_client(), url, received))
+    size, last_progress = 0, loop.time()
+    while not download.done():
+        if received.tell() > size:
+            size, last_progress = received.tell(), loop.time()
+        elif loop.time() - last_progress > SILENCE_SECONDS:
+            download.cancel()
+            raise TimeoutError(f"nothing arrived for {SILENCE_SECONDS} seconds")
+        await asyncio.wait([download], timeout=0.1)
+    download.result()
+    return received.getvalue()
 
 
 def from_pypi(scratch: Path) -> Path:

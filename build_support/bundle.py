@@ -34,15 +34,13 @@ def bundle(prefix: Path, destination: Path, *, prefix_stays: bool) -> None:
 
     library = destination / "lib" / ONEDNN
     _copy_library(original, library)
-    _copy_licenses(prefix, "share/doc/*dnn*", destination / "licenses/onednn")
+    _copy_licenses(prefix, destination / "licenses/onednn")
 
     # The process has the system's libstdc++ loaded already, and that one may be too old.
     libstdcxx = original.with_name("libstdc++.so.6")
     if libstdcxx.exists() and prefix.resolve() != Path("/usr"):
         _copy_library(libstdcxx, library.with_name(LIBSTDCXX))
         run("patchelf", "--replace-needed", libstdcxx.name, LIBSTDCXX, library)
-        _copy_licenses(prefix, "share/licenses/libstdc++", destination / "licenses/libstdc++")
-        shutil.copy(Path(__file__).with_name("GPL-3.0.txt"), destination / "licenses/libstdc++")
 
     search_path = ["$ORIGIN"]
     if prefix_stays:
@@ -87,10 +85,10 @@ def _copy_library(original: Path, copy: Path) -> None:
     run("patchelf", "--set-soname", copy.name, copy)
 
 
-def _copy_licenses(prefix: Path, directories: str, destination: Path) -> None:
+def _copy_licenses(prefix: Path, destination: Path) -> None:
     destination.mkdir(parents=True)
-    for name in ("LICENSE", "THIRD-PARTY-PROGRAMS", "RUNTIME.LIBRARY.EXCEPTION", "copyright"):
-        for path in prefix.glob(f"{directories}/{name}"):
+    for name in ("LICENSE", "THIRD-PARTY-PROGRAMS", "copyright"):
+        for path in prefix.glob(f"share/doc/*dnn*/{name}"):
             shutil.copyfile(path, destination / name)
 
 

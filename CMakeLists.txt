@@ -3,6 +3,7 @@ project(jax_mkl LANGUAGES NONE)
 
 option(JAX_MKL_NO_EXTENSION "Install the Python package alone, without the kernels" OFF)
 option(JAX_MKL_WERROR "Treat compiler warnings as errors" OFF)
+option(JAX_MKL_THIS_MACHINE_ONLY "Leave out AVX-512 if this processor lacks it: for tests" OFF)
 set(JAX_MKL_DEPS_DIR "" CACHE PATH "A directory that build_support.dependencies has filled already")
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS jax_mkl/_version.py)
@@ -11,13 +12,13 @@ string(REGEX REPLACE ".*__version__ = \"([^\"]+)\".*" "\\1" JAX_MKL_VERSION "${v
 
 # The package is laid out in the build directory too, so that it can be imported from there.
 set(package_dir "${PROJECT_BINARY_DIR}/jax_mkl_native")
-function(add_package_init ONEDNN_SOURCE_LITERAL)
+function(add_package_init ONEDNN_SOURCE_LITERAL HEADERS_JAXLIB_LITERAL)
   configure_file(build_support/native_init.py.in "${package_dir}/__init__.py" @ONLY)
   install(FILES "${package_dir}/__init__.py" DESTINATION jax_mkl_native)
 endfunction()
 
 if(JAX_MKL_NO_EXTENSION)
-  add_package_init(None)
+  add_package_init(None None)
   return()
 endif()
 
@@ -37,8 +38,11 @@ endif()
 
 file(READ "${deps}/onednn/source" onednn_source)
 message(STATUS "oneDNN from ${onednn_source}")
-add_package_init("\"${onednn_source}\"")
-set(bundled "${deps}/onednn/lib/" "${deps}/onednn/licenses" build_support/licenses)
+file(READ "${deps}/xla/key" headers_jaxlib)
+message(STATUS "XLA's headers from jaxlib ${headers_jaxlib}")
+add_package_init("\"${onednn_source}\"" "\"${headers_jaxlib}\"")
+# The notices that came with this oneDNN go last, to replace our copy of the default one's.
+set(bundled "${deps}/onednn/lib/" build_support/licenses "${deps}/onednn/licenses")
 file(COPY ${bundled} DESTINATION "${package_dir}")
 install(DIRECTORY ${bundled} DESTINATION jax_mkl_native USE_SOURCE_PERMISSIONS)
 

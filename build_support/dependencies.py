@@ -4,7 +4,6 @@ CMake runs this each time it configures. What is there and up to date is left al
 """
 
 import hashlib
-import importlib.metadata
 import os
 import shutil
 import sys
@@ -13,12 +12,9 @@ import textwrap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from build_support import routes
+from build_support import routes, xla_headers
 from build_support.bundle import bundle
-from build_support.tools import BuildError, unpack_wheels
-
-# A handler built against these headers runs on later releases, but not the other way round.
-OLDEST_JAXLIB = "0.10.2"
+from build_support.tools import BuildError
 
 ADVICE = """
 Do one of these, then install again:
@@ -47,19 +43,6 @@ def obtain_onednn(destination: Path, candidates: Mapping[str, routes.Route]) -> 
     raise BuildError(f"could not obtain oneDNN.\n{reasons}\n{ADVICE}")
 
 
-def obtain_xla_headers(destination: Path) -> None:
-    """Copy the headers, since pip's build environment is gone by the next rebuild."""
-    headers = "jaxlib/include/xla/ffi"
-    with tempfile.TemporaryDirectory() as scratch:
-        installed = next(iter(importlib.metadata.distributions(name="jaxlib")), None)
-        if installed and installed.version == OLDEST_JAXLIB:
-            source = Path(str(installed.locate_file(headers)))
-        else:  # Only without build isolation.
-            unpack_wheels([f"jaxlib=={OLDEST_JAXLIB}"], Path(scratch), only=headers)
-            source = Path(scratch, headers)
-        shutil.copytree(source, destination / "include/xla/ffi", copy_function=shutil.copyfile)
-
-
 def refresh(directory: Path, key: str, fill: Callable[[Path], None]) -> None:
     """Call `fill` on a clean `directory`, unless it last ran to its end with the same `key`."""
     stamp = directory / "key"
@@ -86,7 +69,9 @@ def main(directory: Path) -> None:
         )
     candidates = routes.choose(os.environ)
     refresh(directory / "onednn", _onednn_key(candidates), lambda d: obtain_onednn(d, candidates))
-    refresh(directory / "xla", OLDEST_JAXLIB, obtain_xla_headers)
+    jaxlib = xla_headers.choose(os.environ)
+    # CMake reads this key, to record where the headers came from.
+    refresh(directory / "xla", jaxlib, lambda d: xla_headers.obtain(jaxlib, d))
 
 
 if __name__ == "__main__":

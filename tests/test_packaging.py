@@ -1,24 +1,38 @@
 """The installed native package, and the scripts that obtain and bundle oneDNN."""
 
 import ctypes
+import email
 import hashlib
+import http.server
 import os
+import platform
+import re
 import shutil
+import socket
 import subprocess
 import sys
+import tarfile
+import threading
+import time
 import tomllib
-import types
+import zipfile
 from pathlib import Path
 
+import jax
+import jaxlib
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import jax_mkl
 import jax_mkl_native
-from build_support import bundle, dependencies, routes
+from build_support import bundle, dependencies, routes, xla_headers
 from build_support.tools import BuildError, run
+from tests import libraries
 
 ROOT = Path(__file__).resolve().parent.parent
 NATIVE = Path(jax_mkl_native.__file__).resolve().parent
+SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 # Stands in for another oneDNN. It reports version 3.99.0.
 OTHER_ONEDNN = """
@@ -103,17 +117,19 @@ def test_licences_ship_with_what_they_cover():
     if jax_mkl_native.ONEDNN_SOURCE == "conda-forge":
         expected["libstdc++/GPL-3.0.txt"] = "GNU GENERAL PUBLIC LICENSE"
         expected["libstdc++/RUNTIME.LIBRARY.EXCEPTION"] = "GCC RUNTIME LIBRARY EXCEPTION"
+        notices = "licenses/onednn/THIRD-PARTY-PROGRAMS"
+        assert (NATIVE / notices).read_text() == (ROOT / "build_support" / notices).read_text()
     for name, words in expected.items():
         assert words.lower() in (NATIVE / "licenses" / name).read_text().lower()
         assert name in (ROOT / "NOTICE").read_text()
 
 
 def test_headers_requirement_and_ci_agree_on_the_oldest_jax():
-    oldest = dependencies.OLDEST_JAXLIB
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    assert f"jax>={oldest}" in settings["project"]["dependencies"]
-    build_requirements = settings["tool"]["scikit-build"]["build"]["requires"]
-    assert f"jaxlib=={oldest}" in [line.partition(";")[0] for line in build_requirements]
+    oldest = xla_headers.OLDEST_JAXLIB
+    assert f"jax>={oldest}" in SETTINGS["project"]["dependencies"]
+    build_requirements = SETTINGS["tool"]["scikit-build"]["build"]["requires"]
+    jaxlibs = {line.partition(";")[0] for line in build_requirements if line.startswith("jaxlib")}
+    assert jaxlibs == {f"jaxlib=={oldest}", f"jaxlib>={oldest}"}
     assert f" JAX={oldest} " in (ROOT / ".ci/run").read_text()
 
 
@@ -177,20 +193,70 @@ def test_unusable_root_is_refused(prefix, tmp_path, spoil, message):
     assert not (tmp_path / "bundled").exists()
 
 
-def test_download_with_the_wrong_checksum_is_refused(tmp_path, monkeypatch):
-    async def download_and_extract(*_):
-        return hashlib.sha256(b"tampered").digest(), b""
+@pytest.fixture
+def use_channel(monkeypatch):
+    """Puts a port on the loopback address in the place of conda-forge."""
+    if platform.machine() != "x86_64":
+        pytest.skip("the downloads are for x86-64")
+    for variable in ("NO_PROXY", "no_proxy"):
+        monkeypatch.setenv(variable, "127.0.0.1")
+    monkeypatch.setattr(routes, "SILENCE_SECONDS", 1)
+    return lambda port: monkeypatch.setattr(routes, "CONDA_CHANNEL", f"http://127.0.0.1:{port}/c")
 
-    rattler = types.SimpleNamespace(
-        Channel=lambda name: types.SimpleNamespace(base_url=name),
-        Client=types.SimpleNamespace(default_client=lambda timeout: None),
-        download_and_extract=download_and_extract,
-    )
-    monkeypatch.setitem(sys.modules, "rattler", rattler)
-    monkeypatch.setitem(sys.modules, "rattler.package_streaming", rattler)
-    monkeypatch.setattr("platform.machine", lambda: "x86_64")
-    with pytest.raises(BuildError, match=r"onednn-.* has SHA-256 \w+, expected \w+"):
+
+@pytest.fixture
+def serve_slowly(use_channel):
+    """Serves 25 bytes in 2.5 seconds, or falls silent after the first `count` of them."""
+    finished = threading.Event()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Length", "25")
+            self.end_headers()
+            for _ in range(self.server.count):
+                self.wfile.write(b"x")
+                time.sleep(0.1)
+            finished.wait(30)
+
+    def serve(count):
+        server.count = count
+        use_channel(server.server_port)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield serve
+        finished.set()
+        server.shutdown()
+
+
+def test_silence_is_borne_for_less_than_a_minute():
+    assert routes.SILENCE_SECONDS < 60
+
+
+def test_silent_server_is_given_up_for_the_next_route(use_channel, prefix, tmp_path, capsys):
+    candidates = {"conda-forge": routes.from_conda_forge, "pypi": lambda _: prefix}
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        use_channel(silent.getsockname()[1])
+        start = time.monotonic()
+        dependencies.obtain_onednn(tmp_path / "bundled", candidates)
+    assert time.monotonic() - start < 20
+    assert (tmp_path / "bundled/source").read_text() == "pypi"
+    assert "nothing arrived for 1 seconds" in capsys.readouterr().err
+
+
+def test_download_that_stalls_is_given_up(serve_slowly, tmp_path):
+    serve_slowly(3)
+    with pytest.raises(BuildError, match=r"cannot download onednn-.*: nothing arrived"):
         routes.from_conda_forge(tmp_path)
+
+
+def test_slow_download_runs_to_its_end_and_its_checksum_is_checked(serve_slowly, tmp_path):
+    serve_slowly(25)
+    found = hashlib.sha256(b"x" * 25).hexdigest()
+    with pytest.raises(BuildError, match=rf"onednn-.* has SHA-256 {found}, expected \w+"):
+        routes.from_conda_forge(tmp_path)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_dependencies_are_obtained_again_only_after_a_change_or_a_failure(tmp_path):
@@ -201,3 +267,152 @@ def test_dependencies_are_obtained_again_only_after_a_change_or_a_failure(tmp_pa
         dependencies.refresh(directory, "c", unreachable)
     dependencies.refresh(directory, "b", lambda d: (d.mkdir(), filled.append("b")))
     assert filled == ["a", "b", "b"]
+
+
+@pytest.fixture
+def offer_jaxlib(tmp_path, monkeypatch):
+    """Gives pip a directory of wheels, at first empty, as its only source."""
+    wheels = tmp_path / "wheels"
+    wheels.mkdir()
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", wheels.as_uri())
+
+    def offer(version, tag="py3-none-any"):
+        with zipfile.ZipFile(wheels / f"jaxlib-{version}-{tag}.whl", "w") as wheel:
+            information = f"jaxlib-{version}.dist-info"
+            metadata = f"Metadata-Version: 2.1\nName: jaxlib\nVersion: {version}\n"
+            wheel.writestr(f"{information}/METADATA", metadata)
+            wheel.writestr(f"{information}/WHEEL", f"Wheel-Version: 1.0\nTag: {tag}\n")
+            wheel.writestr("jaxlib/include/xla/ffi/api/c_api.h", version)
+
+    return offer
+
+
+def test_headers_come_from_the_oldest_jaxlib_that_installs(offer_jaxlib, tmp_path, monkeypatch):
+    monkeypatch.setattr(xla_headers, "_installed_version", lambda: "0.100.0")
+    offer_jaxlib(xla_headers.OLDEST_JAXLIB, tag="cp27-none-any")
+    for version in ("0.9.0", "0.99.0", "0.100.0"):
+        offer_jaxlib(version)
+    xla_headers.obtain(xla_headers.choose({}), tmp_path)
+    assert (tmp_path / "include/xla/ffi/api/c_api.h").read_text() == "0.99.0"
+
+
+def test_offline_build_takes_the_headers_of_the_installed_jaxlib(offer_jaxlib, tmp_path):
+    assert xla_headers.choose({}) == jaxlib.__version__
+    xla_headers.obtain(jaxlib.__version__, tmp_path)
+    assert "XLA_FFI_API_MINOR" in (tmp_path / "include/xla/ffi/api/c_api.h").read_text()
+
+
+@pytest.mark.parametrize("installed", [None, "0.9.0"])
+def test_offline_build_without_a_usable_jaxlib_says_so(offer_jaxlib, monkeypatch, installed):
+    monkeypatch.setattr(xla_headers, "_installed_version", lambda: installed)
+    with pytest.raises(BuildError, match=r"headers need jaxlib \S+ or later: install it"):
+        xla_headers.choose({})
+
+
+def test_jaxlib_for_the_headers_can_be_named():
+    assert xla_headers.choose({"JAX_MKL_JAXLIB": "0.99.0"}) == "0.99.0"
+    with pytest.raises(BuildError, match=r"JAX_MKL_JAXLIB must be .* got 'newest'"):
+        xla_headers.choose({"JAX_MKL_JAXLIB": "newest"})
+
+
+# Stands in for an extension that was built against another version of the FFI.
+OTHER_FFI = """
+#include "xla/ffi/api/c_api.h"
+#undef XLA_FFI_API_MINOR
+#define XLA_FFI_API_MINOR minor_version
+extern "C" { int minor_version; }
+#include "xla/ffi/api/ffi.h"
+static xla::ffi::Error Nothing() { return xla::ffi::Error::Success(); }
+XLA_FFI_DEFINE_HANDLER_SYMBOL(Handler, Nothing, xla::ffi::Ffi::Bind());
+"""
+
+IMPORT_WITH_OTHER_FFI = """
+import ctypes, jax
+from jax_mkl_native import _extension
+
+other, ours = ctypes.CDLL("./other.so"), _extension.targets
+_extension.targets = lambda: {"other": jax.ffi.pycapsule(other.Handler)}
+for minor in (0, 999):
+    ctypes.c_int.in_dll(other, "minor_version").value = minor
+    try:
+        import jax_mkl
+    except ImportError as error:
+        print(error)
+
+_extension.targets = ours
+import jax_mkl
+jax.config.update("jax_num_cpu_devices", 3)  # Raises if the import has started a backend.
+print(len(jax.devices("cpu")))
+"""
+
+
+def test_ffi_version_that_xla_refuses_is_an_import_error_and_jax_still_works(tmp_path):
+    (tmp_path / "other.cc").write_text(OTHER_FFI)
+    options = ["-std=c++20", "-shared", "-fPIC", "-isystem", jax.ffi.include_dir()]
+    run(os.environ.get("CXX", "c++"), *options, tmp_path / "other.cc", "-o", tmp_path / "other.so")
+    too_old, too_new, devices = python(IMPORT_WITH_OTHER_FFI, tmp_path).splitlines()
+    for message, version in ((too_old, "(0.0)"), (too_new, "(0.999)")):
+        assert f"built for jaxlib {jax_mkl_native.HEADERS_JAXLIB}," in message
+        assert f"JAX_MKL_JAXLIB={jaxlib.__version__} pip install ." in message
+        assert version in message
+    assert devices == "3"
+
+
+def call_build_backend(hook, directory):
+    code = f"from scikit_build_core import build; print(build.{hook}({str(directory)!r}))"
+    return directory / python(code, ROOT).splitlines()[-1]
+
+
+@pytest.mark.parametrize(("variable", "bundles"), [("", True), ("OFF", True), ("1", False)])
+def test_licence_metadata_covers_what_the_wheel_holds(variable, bundles, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_MKL_NO_EXTENSION", variable)
+    information = call_build_backend("prepare_metadata_for_build_wheel", tmp_path)
+    metadata = email.message_from_bytes((information / "METADATA").read_bytes())
+    expression, files = metadata["License-Expression"], set(metadata.get_all("License-File"))
+    if bundles:
+        for name in ("Apache-2.0", "BSD-3-Clause", "MIT", "GPL-3.0-or-later WITH GCC-exception"):
+            assert name in expression
+        named = re.findall(r"[\w+]+/[A-Z][\w.-]*\w|[\w-]+\.txt", (ROOT / "NOTICE").read_text())
+        # oneDNN's own licence is the one in LICENSE.
+        texts = {f"build_support/licenses/{name}" for name in named if name != "onednn/LICENSE"}
+        assert files == {"LICENSE", "NOTICE", *texts}
+    else:
+        assert (expression, files) == ("Apache-2.0", {"LICENSE", "NOTICE"})
+
+
+def test_source_distribution_leaves_the_licence_of_wheels_open(tmp_path):
+    with tarfile.open(call_build_backend("build_sdist", tmp_path)) as archive:
+        information = archive.extractfile(f"jax_mkl-{jax_mkl.__version__}/PKG-INFO")
+        metadata = email.message_from_bytes(information.read())
+    assert metadata["License-Expression"] == "Apache-2.0"
+    assert {"license-expression", "license-file"} <= set(
+        map(str.lower, metadata.get_all("Dynamic"))
+    )
+
+
+def test_extras_and_constraints_agree_on_every_ceiling():
+    lines = (ROOT / "build_support/constraints.txt").read_text().splitlines()
+    constraints = [Requirement(line) for line in lines if not line.startswith("#")]
+    ceilings = {canonicalize_name(each.name): each.specifier for each in constraints}
+    for extra in ("test", "demo", "bench", "examples", "notebooks"):
+        requirements = map(Requirement, SETTINGS["project"]["optional-dependencies"][extra])
+        asked = {each.name: each.specifier for each in requirements}
+        assert set(asked) <= set(ceilings), extra
+        for name in {"jax"} | set(asked) & {"dm-haiku", "equinox", "flax", "keras", "optax"}:
+            assert asked[name] == ceilings[name], (extra, name)
+
+
+def test_lagging_library_is_skipped_only_with_the_newest_jax(tmp_path, monkeypatch):
+    (tmp_path / "lagging.py").write_text("import jax; jax.gone")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv(libraries.NEWEST_JAX_VARIABLE, raising=False)
+    with pytest.raises(AttributeError, match="gone"):
+        libraries.library("lagging")
+
+    monkeypatch.setenv(libraries.NEWEST_JAX_VARIABLE, "newest")
+    lagging = libraries.library("lagging")
+    with pytest.raises(pytest.skip.Exception, match=r"lagging cannot be imported with JAX .*gone"):
+        libraries.require(lagging)
+    with pytest.raises(ModuleNotFoundError):
+        libraries.library("not_installed")

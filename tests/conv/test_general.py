@@ -15,6 +15,7 @@ from jax_mkl.core.routing import Declined, Route
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.general import recognize
 from tests.conv.oracle import assert_close, random, with_gradients
+from tests.libraries import library
 from tests.support import custom_calls, run
 
 
@@ -197,7 +198,7 @@ def test_an_empty_result_needs_no_kernel(onednn):
 
 
 def test_flax_takes_it_as_a_hook(onednn):
-    linen = pytest.importorskip("flax.linen")
+    linen = library("flax.linen")
     x = random((2, 8, 8, 3))
     stock = linen.Conv(5, (3, 3), strides=2)
     ours = stock.clone(conv_general_dilated=jax_mkl.conv_general_dilated)

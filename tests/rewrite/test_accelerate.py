@@ -3,23 +3,23 @@
 import types
 from functools import partial
 
-import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
-from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_mkl
 from jax_mkl import accelerate, explain
+from tests.libraries import library
 from tests.rewrite import comparing
 from tests.rewrite.comparing import assert_close, check, compare, conv, normal, with_gradients
 from tests.support import custom_calls
+
+nn, nnx = library("flax.linen"), library("flax.nnx")
+eqx, optax = library("equinox"), library("optax")
 
 pytestmark = pytest.mark.usefixtures("onednn")
 
@@ -278,16 +278,19 @@ def test_state_in_classes_modules_and_methods_globals(monkeypatch):
     assert (Base.total, comparing.lowest, *LOG) == (6, 1, 3)
 
 
-class Network(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.conv = nnx.Conv(3, 4, (3, 3), use_bias=False, rngs=rngs)
-        self.norm, self.dropout = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+def nnx_network():
+    class Network(nnx.Module):
+        def __init__(self):
+            rngs = nnx.Rngs(0)
+            self.conv = nnx.Conv(3, 4, (3, 3), use_bias=False, rngs=rngs)
+            self.norm, self.dropout = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
 
-    def __call__(self, x):
-        y = self.dropout(self.norm(self.conv(x)))
-        self.peak = nnx.Intermediate(y.max())
-        return y
+        def __call__(self, x):
+            y = self.dropout(self.norm(self.conv(x)))
+            self.peak = nnx.Intermediate(y.max())
+            return y
+
+    return Network()
 
 
 def variables(*objects):
@@ -297,7 +300,7 @@ def variables(*objects):
 
 def test_nnx_state_is_written_back():
     def train(wrap):
-        model = Network()
+        model = nnx_network()
         optimizer = nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param)
 
         def step(model, optimizer):
@@ -316,11 +319,11 @@ def test_failure_and_explain_leave_state_alone():
         model(X)
         raise KeyError
 
-    model = Network()
+    model = nnx_network()
     with pytest.raises(KeyError):
         accelerate(fail)(model)
     explain(model, X)
-    assert_close(variables(model), variables(Network()))
+    assert_close(variables(model), variables(nnx_network()))
     model(X)
 
 
@@ -340,7 +343,7 @@ def test_explain_gives_back_the_arrays_that_were_moved_or_used_up():
 
 
 def test_state_out_of_reach_raises():
-    models = iter([Network()])
+    models = iter([nnx_network()])
     with pytest.raises(Exception, match="Pass the module as an argument"):
         accelerate(lambda x: next(models)(x))(X)
 

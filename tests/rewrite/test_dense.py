@@ -1,7 +1,5 @@
 """Large matrix products under `accelerate`, against stock JAX."""
 
-import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +11,11 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_mkl
+from tests.libraries import library
 from tests.rewrite.comparing import QUICKLY, assert_close, check, compare, normal
 from tests.support import targets_in
+
+eqx, nn = library("equinox"), library("flax.linen")
 
 # Square, so that shapes alone cannot tell a wrong axis from the right one.
 X, W, BIAS = normal(256, 256), normal(256, 256, seed=1) / 16, normal(256)

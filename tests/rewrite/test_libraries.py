@@ -1,25 +1,20 @@
 """Unmodified models take the same training steps, and the manual's recipes work."""
 
 import functools
-import os
 import re
 
-import equinox as eqx
-import flax.linen as nn
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
-from flax import nnx
 
 import jax_mkl
+from tests.libraries import library, require
 from tests.rewrite.comparing import QUICKLY, assert_close, normal
 from tests.support import ROOT, targets_in
 
-os.environ["KERAS_BACKEND"] = "jax"
-import keras
+nn, nnx, optax = library("flax.linen"), library("flax.nnx"), library("optax")
+eqx, hk, keras = library("equinox"), library("haiku"), library("keras")
 
 IMAGES, TARGETS, KEY = normal(4, 8, 8, 3), normal(4, 4, 4, 8), jax.random.key(0)
 SINGLE_OPS = {"conv", "conv_filter_grad", "max_pool", "max_pool_backward"}
@@ -141,16 +136,16 @@ def test_accelerate(steps, onednn):
     assert {"row_norm", "row_norm_backward"} <= set(targets)
 
 
-def test_enable(onednn):
-    expected = list(map(stock, LIBRARIES))
+@pytest.mark.parametrize("steps", LIBRARIES)
+def test_enable(steps, onednn):
+    expected = stock(steps)
     jax_mkl.enable()
     try:
-        for steps, wanted in zip(LIBRARIES, expected, strict=True):
-            state, targets = steps(lambda function: function)
-            assert_close(state, wanted)
-            assert set(targets) == SINGLE_OPS, steps
+        state, targets = steps(lambda function: function)
     finally:
         jax_mkl.disable()
+    assert_close(state, expected)
+    assert set(targets) == SINGLE_OPS
 
 
 def test_keras_train_step(onednn):
@@ -185,8 +180,12 @@ def recipes():
     return dict(re.findall(r"^##+ ([^\n]+)\n[^#]*?```python\n(.*?)```", text, re.M | re.S))
 
 
-@pytest.mark.parametrize("library", ["Flax linen", "Flax NNX", "Equinox", "Haiku", "Keras 3"])
-def test_recipe(library, monkeypatch):
+RECIPES = {"Flax linen": nn, "Flax NNX": nnx, "Equinox": eqx, "Haiku": hk, "Keras 3": keras}
+
+
+@pytest.mark.parametrize("title", RECIPES)
+def test_recipe(title, monkeypatch):
+    require(optax, RECIPES[title])
     bound = set()
     call = jax_mkl.core.custom_call.CustomCall.__call__
 
@@ -196,6 +195,6 @@ def test_recipe(library, monkeypatch):
 
     monkeypatch.setattr(jax_mkl.core.custom_call.CustomCall, "__call__", record)
     scope = {}
-    exec(recipes()["Recipes"] + recipes()[library], scope)
+    exec(recipes()["Recipes"] + recipes()[title], scope)
     assert {"conv", "conv_filter_grad", *NORM} <= bound
     assert all(np.isfinite(grad).all() for grad in jax.tree.leaves(scope.get("grads")))

@@ -1,6 +1,5 @@
 """What is matched gives stock's values and gradients, and what only looks alike is left alone."""
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +10,10 @@ from jax import lax
 from jax.lax import stop_gradient
 
 import jax_mkl
+from tests.libraries import library
 from tests.rewrite.comparing import check, conv, normal, with_gradients
+
+nn = library("flax.linen")
 
 pytestmark = pytest.mark.usefixtures("onednn")
 
@@ -112,15 +114,15 @@ def test_norm_over_any_axes_in_any_layout(order, axes, scaled_axis):
 
 
 @pytest.mark.parametrize(
-    ("layer", "expected"),
+    ("build", "expected"),
     [
-        (nn.BatchNorm(False, dtype=jnp.bfloat16), "batch_norm"),
-        (nn.GroupNorm(1, dtype=jnp.bfloat16), "group_norm"),
-        (nn.RMSNorm(dtype=jnp.bfloat16), "rms_norm"),
+        (lambda: nn.BatchNorm(False, dtype=jnp.bfloat16), "batch_norm"),
+        (lambda: nn.GroupNorm(1, dtype=jnp.bfloat16), "group_norm"),
+        (lambda: nn.RMSNorm(dtype=jnp.bfloat16), "rms_norm"),
     ],
 )
-def test_mixed_precision(layer, expected):
-    x = jnp.asarray(X, jnp.bfloat16)
+def test_mixed_precision(build, expected):
+    layer, x = build(), jnp.asarray(X, jnp.bfloat16)
     variables = layer.init(jax.random.key(0), x)
     found = check(lambda v, x: layer.apply(v, x, mutable=True), variables, x, tolerance=2e-2)
     assert found == [expected]

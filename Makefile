@@ -1,24 +1,31 @@
 # Each target does its own set-up, in $(VENV). All it needs is Python 3.11+ and a C++20 compiler.
 
 PYTHON ?= python3
-VENV ?= .venv
-# A version to hold JAX to. Give each version a VENV of its own.
+# A version to hold JAX to, or `newest`. Without it, JAX is the newest that the extras allow.
 JAX ?=
+newest := $(filter newest,$(JAX))
+VENV ?= .venv$(if $(newest),-newest)
 # Passed on to pytest, the demo, the benchmarks or the notebooks.
 ARGS ?=
 
 python := $(VENV)/bin/python
 with_venv := PATH="$(abspath $(VENV))/bin:$$PATH"
 pip_install := $(python) -m pip install --quiet --disable-pip-version-check
-jax_pin := $(if $(JAX),jax==$(JAX))
+jax_version := $(filter-out newest,$(JAX))
+# The extras are resolved under this ceiling and their own. `install` then raises JAX past theirs.
+jax_ceiling := $(if $(jax_version),'jax<=$(jax_version)')
 BUILD ?= build/native
 build_flags := --config-settings=build-dir=$(BUILD)
 
+# Lets the tests skip a library that lags behind JAX: see tests/libraries.py.
+export JAX_MKL_TEST_NEWEST_JAX := $(newest)
+
 # Directories are listed so that removing a file also rebuilds.
 native_inputs := CMakeLists.txt pyproject.toml jax_mkl/_version.py $(shell find csrc) \
-	$(shell find build_support -type f -not -name '*.pyc')
+	$(shell find build_support -type f -not -name '*.pyc' -not -name constraints.txt)
 
-.PHONY: test demo bench bench-peers notebooks notebooks-short stress sanitize lint install wheel clean
+.PHONY: test demo bench bench-peers notebooks notebooks-short stress lint install wheel clean
+.PHONY: sanitize sanitize-short
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -46,13 +53,25 @@ stress: $(VENV)/.extra-test install sanitize
 	JAX_MKL_STRESS=1 $(python) -m pytest -s tests/scale/test_stress.py
 
 # Python is not built with the sanitizers, so their runtime has to be loaded first.
+with_sanitizers = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 sanitizers := -fsanitize=address,undefined -fno-sanitize-recover=all
-sanitize:
-	CXXFLAGS="$(sanitizers)" CMAKE_ARGS=-DCMAKE_CXX_FLAGS_RELEASE=-O1 $(MAKE) --no-print-directory \
-		VENV=$(VENV)-sanitized BUILD=build/sanitized $(VENV)-sanitized/.extra-test install
-	JAX_MKL_STRESS=1 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+# A third of the time to compile, for slower code and no check of use after the end of a scope.
+cheaply := --param=asan-instrumentation-with-call-threshold=0 -fno-sanitize-address-use-after-scope
+
+sanitize: $(VENV)/.extra-test $(VENV)-sanitized/.borrows
+	CXXFLAGS="$(sanitizers)" CMAKE_ARGS=-DCMAKE_CXX_FLAGS_RELEASE=-O1 \
+		$(MAKE) --no-print-directory VENV=$(VENV)-sanitized BUILD=build/sanitized install
+	JAX_MKL_STRESS=1 $(with_sanitizers) \
 		$(VENV)-sanitized/bin/python -m pytest --capture=sys -m "kernel or wrong_calls" tests $(ARGS)
+
+sanitize-short: $(VENV)/.extra-test $(VENV)-sanitized-short/.borrows
+	CXXFLAGS="$(sanitizers) $(cheaply)" \
+		CMAKE_ARGS="-DCMAKE_CXX_FLAGS_RELEASE=-Og -DJAX_MKL_THIS_MACHINE_ONLY=ON" \
+		$(MAKE) --no-print-directory VENV=$(VENV)-sanitized-short BUILD=build/sanitized-short install
+	$(with_sanitizers) $(VENV)-sanitized-short/bin/python -m jax_mkl --check
+	$(with_sanitizers) $(VENV)-sanitized-short/bin/python -m pytest --capture=sys -m wrong_calls \
+		$$(grep -rl --include='test_*.py' mark.wrong_calls tests) $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(VENV)/bin/ruff check .
@@ -61,6 +80,7 @@ lint: $(VENV)/.extra-lint
 	$(VENV)/bin/clang-format --dry-run --Werror $(shell find csrc tests -name '*.cc' -o -name '*.h')
 
 install: $(VENV)/.installed
+	$(if $(JAX),$(pip_install) --no-compile $(if $(newest),--upgrade jax,jax==$(JAX)))
 
 wheel: $(VENV)/.extra-wheel
 	rm -f dist/*.whl
@@ -69,7 +89,7 @@ wheel: $(VENV)/.extra-wheel
 	rm dist/*-linux_*.whl
 
 clean:
-	rm -rf build dist $(VENV) $(VENV)-peers $(VENV)-sanitized
+	rm -rf build dist $(VENV) $(VENV)-peers $(VENV)-sanitized $(VENV)-sanitized-short
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \
@@ -78,9 +98,16 @@ $(VENV)/.created:
 	$(pip_install) 'pip>=23.1'
 	@touch $@
 
-$(VENV)/.extra-%: pyproject.toml | $(VENV)/.created
+# An environment for another build of the extension, which finds all other packages in $(VENV).
+site_packages := -c 'import site; print(site.getsitepackages()[0])'
+$(VENV)-%/.borrows: $(VENV)/.created
+	$(python) -m venv --clear --without-pip $(@D)
+	$(python) $(site_packages) > "$$($(@D)/bin/python $(site_packages))/borrowed.pth"
+	@touch $(@D)/.created $@
+
+$(VENV)/.extra-%: pyproject.toml build_support/constraints.txt | $(VENV)/.created
 	$(python) build_support/requirements.py $* > $@.txt
-	$(pip_install) --no-compile --requirement $@.txt $(jax_pin)
+	$(pip_install) --no-compile --requirement $@.txt $(jax_ceiling)
 	@touch $@
 
 # Editable, so that a change to Python source needs no rebuild. The stamp takes the time at which
@@ -88,5 +115,5 @@ $(VENV)/.extra-%: pyproject.toml | $(VENV)/.created
 $(VENV)/.installed: $(native_inputs) | $(VENV)/.created
 	@echo "Building the extension, which takes a few minutes the first time."
 	@touch $@.new
-	$(pip_install) $(build_flags) --editable . $(jax_pin)
+	$(pip_install) $(build_flags) --editable . $(jax_ceiling)
 	@mv $@.new $@

@@ -25,6 +25,38 @@ def test_a_freed_array_stays_with_the_process_only_if_asked(setting, released):
     assert int(printed) == pytest.approx(released, abs=20)
 
 
+LATE_CALL = """
+import concurrent.futures, pathlib, sys, warnings, jax.numpy as jnp, jax_mkl
+def released_megabytes():
+    def resident():
+        return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * 4096 >> 20
+    block = b"x" * (100 << 20)
+    before = resident()
+    del block
+    return before - resident()
+worker = concurrent.futures.ThreadPoolExecutor(1)
+if sys.argv[1] == "jax":
+    jnp.ones(3).block_until_ready()
+else:
+    worker.submit(bytes, 10_000).result()
+with warnings.catch_warnings(record=True) as caught:
+    answer = jax_mkl.keep_freed_memory()
+print(answer, worker.submit(released_megabytes).result() < 20, *(item.message for item in caught))
+"""
+
+
+@pytest.mark.parametrize("earlier", ["jax", "thread"])
+def test_a_late_call_says_so(earlier):
+    answer, _, warning = run_python("-c", LATE_CALL, earlier).split(maxsplit=2)
+    assert answer == "False"
+    assert "too late" in warning
+    assert "MALLOC_ARENA_MAX=1" in warning
+
+
+def test_a_late_call_works_if_its_advice_is_followed():
+    assert run_python("-c", LATE_CALL, "jax", MALLOC_ARENA_MAX="1").split() == ["True", "True"]
+
+
 def test_another_c_library_is_left_alone(monkeypatch):
     monkeypatch.setattr("platform.libc_ver", lambda: ("", ""))
     monkeypatch.delattr("ctypes.CDLL")

@@ -2,12 +2,19 @@
 
 import ctypes
 import platform
+import warnings
 
 # glibc's parameters of `mallopt`, with the values that keep memory.
 _SETTINGS = (
     (-1, -1),  # M_TRIM_THRESHOLD: never shrink the heap.
     (-4, 0),  # M_MMAP_MAX: take even the largest blocks from the heap.
     (-8, 1),  # M_ARENA_MAX: new threads share the one heap that can hold such blocks.
+)
+_TOO_LATE = (
+    "keep_freed_memory: it is too late. Other threads already have heaps of their own, which will "
+    "go on handing large blocks back to the system. Call it before JAX first makes an array or "
+    "lists its devices, and before any other thread starts. Where that cannot be done, as in a "
+    "notebook, start Python with MALLOC_ARENA_MAX=1 in its environment, and then call it."
 )
 
 
@@ -16,11 +23,15 @@ def keep_freed_memory() -> bool:
 
     XLA allocates a step's temporaries anew at each call. By default glibc hands such large blocks
     back to the system, which must then clear them again, page by page. With this the process never
-    shrinks, and can settle at several times the memory that one step needs. It is best called at
-    the start of the program.
+    shrinks, and can settle at several times the memory that one step needs. Call it at the start
+    of the program, before JAX or anything else has started a thread.
 
     Returns:
-        Whether the settings were taken. Without glibc nothing changes, and this is False.
+        Whether all threads now keep their memory. Without glibc nothing changes, and this is False.
+
+    Warns:
+        RuntimeWarning: It is too late, since other threads already have heaps of their own. Only
+            the main heap then keeps its memory, and the result is False.
 
     Example:
         >>> import jax_mkl
@@ -29,5 +40,26 @@ def keep_freed_memory() -> bool:
     """
     if platform.libc_ver()[0] != "glibc":
         return False
-    mallopt = ctypes.CDLL(None).mallopt
-    return all(mallopt(parameter, value) == 1 for parameter, value in _SETTINGS)
+    libc = ctypes.CDLL(None)
+    if not all(libc.mallopt(parameter, value) == 1 for parameter, value in _SETTINGS):
+        return False
+    # An arena is never removed, new threads are given the existing ones in turn, and all but the
+    # main one unmap a block of over 64 MiB whatever the settings.
+    if _arena_count(libc) > 1:
+        warnings.warn(_TOO_LATE, RuntimeWarning, stacklevel=2)
+        return False
+    return True
+
+
+def _arena_count(libc: ctypes.CDLL) -> int:
+    """glibc tells it only in an XML report, which it writes to a C stream."""
+    report, size = ctypes.c_char_p(), ctypes.c_size_t()
+    libc.open_memstream.restype = ctypes.c_void_p
+    stream = ctypes.c_void_p(libc.open_memstream(ctypes.byref(report), ctypes.byref(size)))
+    if not stream:
+        raise MemoryError
+    libc.malloc_info(0, stream)
+    libc.fclose(stream)
+    count = ctypes.string_at(report, size.value).count(b"<heap nr=")
+    libc.free(report)
+    return count

@@ -20,9 +20,11 @@ def quantize(
     *,
     axis: int | None = None,
 ) -> jax.Array:
-    """``round(x / scale) + zero_point``, as ONNX's ``QuantizeLinear``.
+    """``round(x / scale) + zero_point``, the arithmetic of ONNX's ``QuantizeLinear``.
 
-    Halves round to even, the result saturates, and NaN gives the zero point.
+    Halves round to even, the result saturates, and NaN gives the zero point. Unlike ONNX, which
+    takes the result's type from the zero point and defaults to ``uint8``, this takes it from
+    ``dtype`` alone: a ``uint8`` zero point still gives ``int8`` unless ``dtype`` says otherwise.
 
     Args:
         scale: A positive number, or one for each index of ``axis``.
@@ -33,6 +35,8 @@ def quantize(
         >>> import jax.numpy as jnp, jax_mkl
         >>> jax_mkl.quantize(jnp.array([0.25, 0.75, 100.0, jnp.nan]), 0.5, zero_point=1).tolist()
         [1, 3, 127, 1]
+        >>> jax_mkl.quantize(jnp.ones(2), 0.5, zero_point=jnp.uint8(1)).dtype
+        dtype('int8')
     """
     x = arguments.real_array("quantize", "x", x)
     x = x.astype(arguments.accumulator(x.dtype))

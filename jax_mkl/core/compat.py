@@ -138,6 +138,11 @@ def current_trace() -> Any:
     return private_core.trace_ctx.trace
 
 
+def return_to_trace(trace: Any) -> None:
+    """An interrupt while JAX enters or leaves a trace leaves it inside, making tracers for good."""
+    private_core.trace_ctx.set_trace(trace)
+
+
 def trace_state() -> Any:
     """What Flax notes in an object, to know later whether it is under the same trace."""
     return _late("jax.extend.core", "get_opaque_trace_state")()

@@ -11,7 +11,7 @@ from jax_mkl.core import arguments
 from jax_mkl.core.backend import current_backend
 from jax_mkl.rewrite import programs
 from jax_mkl.rewrite.interpreter import Rewriter
-from jax_mkl.rewrite.state import traced_call
+from jax_mkl.rewrite.state import call_traced
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,13 +52,16 @@ def accelerate(fn: Callable[P, R], *, winograd: bool = False) -> Callable[P, R]:
     @functools.wraps(fn, updated=["__dict__"] if inspect.isfunction(fn) else [])
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> Any:
         rewriter = Rewriter(current_backend(), winograd=winograd)
-        with traced_call(fn, args, kwargs) as traced:
-            if any(isinstance(const, jax.core.Tracer) for const in traced.consts):
-                return traced.finish(rewriter.run(traced.jaxpr, traced.consts))
-            return traced.finish(programs.compiled(rewriter, traced.jaxpr)(*traced.consts))
+        return call_traced(fn, args, kwargs, functools.partial(_evaluate, rewriter))
 
     accelerated.accelerates = fn, winograd, accelerated  # type: ignore[attr-defined]
     return accelerated
+
+
+def _evaluate(rewriter: Rewriter, jaxpr: Any, consts: list[Any]) -> list[Any]:
+    if any(isinstance(const, jax.core.Tracer) for const in consts):
+        return rewriter.run(jaxpr, consts)
+    return programs.compiled(rewriter, jaxpr)(*consts)
 
 
 def original(fn: Any, winograd: bool = False) -> tuple[Callable[..., Any], bool]:

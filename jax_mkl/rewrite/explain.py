@@ -16,7 +16,7 @@ from jax_mkl.rewrite.accelerate import original
 from jax_mkl.rewrite.graph import Node, Value
 from jax_mkl.rewrite.interpreter import Rewriter
 from jax_mkl.rewrite.probe import route_of, routes_of
-from jax_mkl.rewrite.state import is_numpy_array, traced_call
+from jax_mkl.rewrite.state import call_traced, is_numpy_array
 
 _HEADINGS = ("op", "where", "inputs", "output", "kernel", "fused, or why XLA keeps it")
 _AFTER_GRAD = (
@@ -132,10 +132,12 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         named = {name: _with_stand_ins(value) for name, value in kwargs.items()}
         return fn(*map(_with_stand_ins, args), **named)
 
-    with traced_call(call, (), {}) as traced:
-        rewriter, jaxpr = Rewriter(backend, winograd=winograd, observer=observe), traced.jaxpr
+    def look_at(jaxpr: Any, _: list[Any]) -> None:
+        rewriter = Rewriter(backend, winograd=winograd, observer=observe)
         avals = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
         compat.trace(lambda *consts: rewriter.run(jaxpr, consts), avals)
+
+    call_traced(call, (), {}, look_at)
     return Explanation(tuple(rows), tuple(filter(None, advice)))
 
 

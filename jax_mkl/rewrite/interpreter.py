@@ -15,7 +15,7 @@ from jax_mkl.rewrite import calls, layouts, patterns
 from jax_mkl.rewrite.calls import Orders
 from jax_mkl.rewrite.graph import Graph, Node
 from jax_mkl.rewrite.layouts import Environment
-from jax_mkl.rewrite.state import traced_call
+from jax_mkl.rewrite.state import call_traced
 
 # jax.numpy and jax.nn wrap pieces of our patterns in `jit`. None is longer than this.
 _LONGEST_HELPER = 32
@@ -34,8 +34,7 @@ class Rewriter:
         return replace(self, fuses=False)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        with traced_call(function, args, {}) as traced:
-            return traced.finish(self.run(traced.jaxpr, traced.consts))
+        return call_traced(function, args, {}, self.run)
 
     def run(self, jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:
         """``arrays`` are the constants and then the arguments."""

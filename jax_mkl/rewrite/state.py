@@ -4,11 +4,15 @@ The function gets its arguments themselves, not copies, so arrays enter the trac
 all else is static. Whatever it stores in an object that it can reach is one more output of the
 trace, and the real array is written there afterwards. That is how Flax NNX variables, Keras
 variables and plain dictionaries end up as they would without us.
+
+Ctrl-C can stop any line here. So a holder is noted before we write to it, and undoing a call
+assumes nothing about how far it got.
 """
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +23,9 @@ import numpy as np
 
 from jax_mkl.core import compat
 from jax_mkl.rewrite.reachable import Place, Reachable, is_sealed, write
+
+# Takes a jaxpr and its constants. Gives the outputs, or None if the call is to leave no mark.
+Evaluate = Callable[[Any, list[Any]], Sequence[Any] | None]
 
 _FLAX_ERRORS = ("TraceContextError", "JaxTransformError")
 _ADVICE = (
@@ -63,6 +70,13 @@ def _has_arrays(value: Any, depth: int = 3) -> bool:
     return isinstance(value, jax.Array)
 
 
+def _has_tracers(value: Any) -> bool:
+    def blank(item: Any) -> Any:
+        return _Output(0) if issubclass(type(item), jax.core.Tracer) else item
+
+    return _substitute(value, blank) is not value
+
+
 @dataclass(frozen=True)
 class _Output:
     """Stands where a tracer stood, since none may outlive its trace."""
@@ -70,27 +84,24 @@ class _Output:
     index: int
 
 
-class TracedCall:
-    """``finish`` takes the outputs of ``jaxpr`` on ``consts``. Without it, ``undo`` must follow."""
-
-    jaxpr: Any
-    consts: list[Any]
+class _TracedCall:
+    """``finish`` takes the values of what ``stage`` gave. ``undo`` may be called at any time."""
 
     def __init__(self, roots: Sequence[Any]) -> None:
         self._roots = roots
         self._before = Reachable(roots)
+        self._callers_trace = compat.current_trace()
         # Flax lets an object be changed only under the trace that it was made in, which it notes.
-        self._outer = compat.trace_state()
+        self._outer = self._inner = compat.trace_state()
         self._stored: list[tuple[Place, Any]] = []
-        self._changed: list[Any] = []  # Holders that were there before the call.
+        self._changed: dict[int, Any] = {}  # By identity, holders that were there before the call.
         # One more place, so that objects in the result keep their identity as all others do.
         self._result: list[Any] = []
         self._flattened: tuple[Any, list[Any]] | None = None
-        self.is_finished = False
 
     def stage(self, call: Callable[[], Any]) -> list[Any]:
-        inner, trace = compat.trace_state(), compat.current_trace()
-        self._hand_over(self._before, self._outer, inner)
+        self._inner, trace = compat.trace_state(), compat.current_trace()
+        self._hand_over(self._before, self._outer, self._inner)
         outputs: list[Any] = []
 
         def as_output(value: Any) -> Any:
@@ -99,17 +110,13 @@ class TracedCall:
             outputs.append(value)
             return _Output(len(outputs) - 1)
 
-        try:
-            self._result.append(call())
-        finally:
-            after = Reachable([self._result, *self._roots])
-            for place, value in after.entries():
-                if (marked := _substitute(value, as_output)) is not value:
-                    write(place, marked)
-                    self._stored.append((place, marked))
-                    self._changed += self._older_holder(place, after)
-            self._changed += self._holders_that_lost_arrays(after)
-            self._hand_over(after, inner, self._outer)
+        self._result.append(call())
+        after = self._note_changes()
+        for place, value in after.entries():
+            if (marked := _substitute(value, as_output)) is not value:
+                write(place, marked)
+                self._stored.append((place, marked))
+        self._hand_over(after, self._inner, self._outer)
         # A pytree may keep its leaves where they cannot be written. Then the result is rebuilt.
         with suppress(TypeError, ValueError):  # Its dictionaries' keys cannot be sorted.
             leaves, structure = jax.tree.flatten(self._result[0], is_leaf=self._was_there)
@@ -126,15 +133,44 @@ class TracedCall:
 
         for place, value in self._stored:
             write(place, _substitute(value, real))
-        self.is_finished = True
         if self._flattened:
             structure, leaves = self._flattened
             return structure.unflatten(map(real, leaves))
         return self._result.pop()
 
     def undo(self) -> None:
-        for holder in self._changed:
+        """Put the state back as it was. To do so again changes nothing."""
+        compat.return_to_trace(self._callers_trace)
+        self._hand_over(self._note_changes(), self._inner, self._outer)
+        for holder in (*self._changed.values(), *self._nnx_holders()):
             self._before.restore(holder)
+        # Also in the objects that the call had dropped, and that are now back.
+        self._hand_over(self._before, self._outer, self._outer)
+
+    def _note_changes(self) -> Reachable:
+        after = Reachable([self._result, *self._roots])
+        for holder in (
+            *self._holders_that_got_tracers(after),
+            *self._holders_that_lost_arrays(after),
+        ):
+            self._changed[id(holder)] = holder
+        return after
+
+    def _nnx_holders(self) -> Iterator[Any]:
+        """All that a model holds is state, also its counters and its flags."""
+        nnx = sys.modules.get("flax.nnx")
+        kinds = tuple(getattr(nnx, name, ()) for name in ("Pytree", "Variable"))
+        for item, _ in self._before.objects.values():
+            if issubclass(type(item), kinds):
+                parts = item, (vars(item) if type(item).__dictoffset__ else None)
+                yield from (part for part in parts if id(part) in self._before.contents)
+
+    def _holders_that_got_tracers(self, after: Reachable) -> Iterator[Any]:
+        """Of any trace: the call may have been stopped inside a transformation of its own."""
+        for (holder, key), value in after.entries():
+            _, entries = self._before.contents.get(id(holder), (None, {}))
+            if entries.get(key) is not value and _has_tracers(value):
+                yield from self._older_holder((holder, key), after)
 
     def _holders_that_lost_arrays(self, after: Reachable) -> Iterator[Any]:
         """Other changes may be a library's own, such as a registration, and have to stay."""
@@ -160,23 +196,28 @@ class TracedCall:
                 write(place, new)
 
 
-@contextmanager
-def traced_call(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Iterator[TracedCall]:
-    """If the block does not finish the call, the state is left as it was."""
+def call_traced(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], evaluate: Evaluate
+) -> Any:
+    """The call's result. If anything stops the call, the state is left as it was."""
     args = _substitute(tuple(args), _as_jax)
     kwargs = {name: _substitute(value, _as_jax) for name, value in kwargs.items()}
-    traced = TracedCall([function, *args, *kwargs.values()])
+    traced = _TracedCall([function, *args, *kwargs.values()])
+    # Not a context manager, since an interrupt on its way in or out would skip its cleaning up.
     try:
-        traced.jaxpr, traced.consts = compat.trace(
+        jaxpr, consts = compat.trace(
             lambda: traced.stage(lambda: function(*args, **kwargs)), [], named_after=function
         )
-        yield traced
-    except Exception as error:
+        if (outputs := evaluate(jaxpr, consts)) is not None:
+            return traced.finish(outputs)
+        traced.undo()
+        return None
+    except BaseException as error:
+        try:
+            traced.undo()
+        except KeyboardInterrupt:  # Ctrl-C was pressed again.
+            traced.undo()
+            raise
         if type(error).__name__ in _FLAX_ERRORS:
             error.add_note(_ADVICE)
         raise
-    finally:
-        if not traced.is_finished:
-            traced.undo()

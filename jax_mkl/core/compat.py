@@ -1,11 +1,12 @@
 """Every private JAX import, and every difference between the JAX versions that we support."""
 
+import copy
 import dataclasses
 import importlib
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial, wraps
 from typing import Any
 
@@ -152,8 +153,138 @@ def is_tracer_of(value: Any, owner: Any) -> bool:
     return issubclass(type(value), private_core.Tracer) and value._trace is owner
 
 
+# With the flags `jax_custom_jvp3`, `jax_custom_vjp3` and `jax_remat3`, all of these have the same
+# primitive, whose one parameter is an object that says what it does: an operation. We show each
+# class of them under the name of the primitive that it replaces.
+_OPERATIONS = {
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "RematTraced": "remat2",
+    "CheckpointName": "name",
+    "CheckpointNameFwd": "name",
+}
+# Their parameters that hold a user's rules as Python functions, and whether those see tangents.
+PYTHON_RULES = {"fwd": False, "bwd": True, "jvp_rule": True, "jvp_fun": True}
+
+
+def _operation(eqn: JaxprEqn) -> Any:
+    return eqn.params["_prim"] if eqn.primitive.name == "call_hi_primitive" else None
+
+
+def is_operation(eqn: JaxprEqn) -> bool:
+    """Whether it has the form that those flags give."""
+    return _operation(eqn) is not None
+
+
+def _known_operation(eqn: JaxprEqn) -> Any:
+    operation = _operation(eqn)
+    return operation if type(_unmapped(operation)).__name__ in _OPERATIONS else None
+
+
+def _is_mapped(operation: Any) -> bool:
+    """Before JAX 0.12, ``vmap`` wraps a custom derivative and leaves its program as it is."""
+    return type(operation).__name__ == "VmapOf"
+
+
+def _unmapped(operation: Any) -> Any:
+    while _is_mapped(operation):
+        # A program that names the mapped axis cannot be traced again outside that `vmap`.
+        named = private_core.NamedAxisEffect(operation.axis_data.name)
+        if any(named in jaxpr.effects for jaxpr in programs_among(operation.prim)):
+            break
+        operation = operation.prim
+    return operation
+
+
+def name_of(eqn: JaxprEqn) -> str:
+    if not is_operation(eqn):
+        return eqn.primitive.name
+    kind = type(_unmapped(_operation(eqn))).__name__
+    return _OPERATIONS.get(kind, kind)
+
+
+def params_of(eqn: JaxprEqn) -> dict[str, Any]:
+    """For an equation that ``name_of`` renames, with its program where that primitive has it."""
+    if not (operation := _known_operation(eqn)):
+        return eqn.params
+    params = dict(_unmapped(operation).params)
+    if "traced" in params:
+        params["call_jaxpr"] = params.pop("traced").jaxpr
+    while _is_mapped(operation):
+        axes = jax.tree.leaves((operation.in_dims, operation.out_dim), lambda axis: axis is None)
+        params["mapped_axes"] = *params.get("mapped_axes", ()), tuple(axes)
+        operation = operation.prim
+    return params
+
+
+def _operation_with(operation: Any, params: Mapping[str, Any], operands: Sequence[Any]) -> Any:
+    if _is_mapped(operation):
+        changes = {"prim": _operation_with(operation.prim, params, operands)}
+    elif "name" in params:
+        return type(operation)(params["name"], jax.typeof(operands[0]))
+    elif "call_jaxpr" not in params:
+        return type(operation)(**params)
+    elif params["call_jaxpr"] is operation.traced.jaxpr:
+        return operation
+    else:
+        traced = copy.copy(operation.traced)
+        traced._params, traced._lojax = {**traced._params, "jaxpr": params["call_jaxpr"]}, None
+        changes = {key: params[key] for key in operation.params if key in params}
+        changes["traced"] = traced
+    changed = copy.copy(operation)
+    vars(changed).update(changes, params={**operation.params, **changes})
+    return changed
+
+
+def programs_among(value: Any) -> Iterator[Any]:
+    """Every open jaxpr in an equation's parameters, whatever the primitive."""
+    if is_program(value):
+        yield split_program(value)[0]
+    elif isinstance(value, jax.stages.Traced):
+        yield from programs_among(value.jaxpr)
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from programs_among(item)
+    elif hasattr(value, "in_avals"):  # An operation, be it JAX's or a user's.
+        yield from programs_among(getattr(value, "params", None))
+
+
+def jvp_program(eqn: JaxprEqn) -> tuple[Any, list[Any]]:
+    """The rule of a ``custom_jvp_call`` of one operand, from it and its tangent, and constants."""
+    if not (operation := _operation(eqn)):
+        jaxpr, consts, _ = eqn.params["jvp_jaxpr_fun"].call_wrapped(False)
+        return jaxpr, consts
+
+    def rule(*pair: Any) -> list[Any]:
+        return jax.tree.leaves(operation.jvp(*(operation.in_tree.unflatten([x]) for x in pair)))
+
+    return trace(rule, [eqn.invars[0].aval] * 2)
+
+
+# (policy, *operands, **params) -> the results, the arrays to save, and a function that gives the
+# results again from those arrays and the operands.
+RematRule = Callable[..., tuple[Sequence[Any], Any, Callable[..., Sequence[Any]]]]
+
+
+def register_remat_rule(primitive: Primitive, rule: RematRule) -> None:
+    """With ``jax_remat3``, a checkpoint's policy is asked only by primitives with such a rule."""
+
+    def adapted(context: Any, /, *operands: Any, **params: Any) -> tuple[Any, ...]:
+        policy = getattr(context, "policy", context)  # Since JAX 0.11 it is a trace.
+        results, saved, redo = rule(policy, *operands, **params)
+        if jax.version.__version_info__ < (0, 12):
+            return results, partial(redo, saved)
+        return results, saved, redo
+
+    # This runs at import. Without the table, the primitive is merely computed again.
+    with suppress(RuntimeError):
+        _late("jax._src.interpreters.remat", "rules")[primitive] = adapted
+
+
 def bind(eqn: JaxprEqn, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
-    """The results of an equation's primitive, given parameters in the form that equations hold."""
+    """The results of an equation's primitive, given parameters as ``params_of`` gives them."""
+    if operation := _known_operation(eqn):
+        params = {"_prim": _operation_with(operation, params, operands)}
     results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
     return list(results) if eqn.primitive.multiple_results else [results]
 

@@ -1,12 +1,13 @@
 """Reaching inside the primitives that hold programs of their own."""
 
 from collections.abc import Callable, Sequence
+from functools import cache, wraps
 from typing import Any, Protocol
 
 import jax
 
 from jax_mkl.core import compat
-from jax_mkl.ops.conv import primitives
+from jax_mkl.rewrite import policies
 from jax_mkl.rewrite.graph import Node, Order
 from jax_mkl.rewrite.layouts import Environment, full_order, permuted_type
 
@@ -19,8 +20,10 @@ _PROGRAMS = {
     "remat2": ["jaxpr"],
     "shard_map": ["jaxpr"],
     "closed_call": ["call_jaxpr"],
+    "eval_jaxpr": ["call_jaxpr"],
     "custom_jvp_call": ["call_jaxpr"],
     "custom_vjp_call": ["call_jaxpr"],
+    "remat_opt": ["fwd_jaxpr"],  # The forward rule of a `custom_vjp` with `optimize_remat`.
 }
 Orders = tuple[Order | None, ...]
 
@@ -66,7 +69,9 @@ def _rewritten_params(rewriting: Rewriting, node: Node) -> dict[str, Any]:
         else:
             params[key] = _rewritten(params[key], rewriting)
     # The user's rules still define the derivative. Only the ops that they call are replaced.
-    if node.name == "custom_jvp_call":
+    if compat.is_operation(node.eqn):
+        params |= _python_rules(rewriting, params)
+    elif node.name == "custom_jvp_call":
         params["jvp_jaxpr_fun"] = _rule(rewriting.for_tangents(), params["jvp_jaxpr_fun"])
     elif node.name == "custom_vjp_call":
         params["fwd_jaxpr_thunk"] = _rule(rewriting, params["fwd_jaxpr_thunk"])
@@ -75,6 +80,9 @@ def _rewritten_params(rewriting: Rewriting, node: Node) -> dict[str, Any]:
             lambda *args: rewriting.for_tangents().call(backward.call_wrapped, *args),
             debug_info=backward.debug_info,
         )
+    elif node.name == "remat_opt":  # JAX runs this program instead if no residual is used.
+        plain = params["fun_jaxpr_thunk"]
+        params["fun_jaxpr_thunk"] = cache(lambda: _retrace(rewriting, *plain()))
     return params
 
 
@@ -100,23 +108,20 @@ def _rule(rewriting: Rewriting, thunk: Any) -> Any:
     return compat.wrap_function(rewritten, debug_info=thunk.debug_info)
 
 
-def _with_our_layers(policy: Callable[..., Any], only_dense: bool) -> Callable[..., Any]:
-    def saves(primitive: Any, *avals: Any, **params: Any) -> Any:
-        if primitive in (primitives.forward.primitive, primitives.input_grad.primitive):
-            return not only_dense or params["geometry"].rank == 0
-        return policy(primitive, *avals, **params)
+def _python_rules(rewriting: Rewriting, params: dict[str, Any]) -> dict[str, Any]:
+    def rewritten(rule: Callable[..., Any], sees_tangents: bool) -> Callable[..., Any]:
+        mode = rewriting.for_tangents() if sees_tangents else rewriting
+        # The closure keeps static arguments, such as NumPy arrays, as they are.
+        return wraps(rule, updated=[])(lambda *args: mode.call(lambda: rule(*args)))
 
-    return saves
-
-
-# JAX's policies that save products, which would otherwise have ours computed twice.
-_POLICIES = [
-    (stock, _with_our_layers(stock, only_dense))
-    for stock, only_dense in (
-        (jax.checkpoint_policies.dots_saveable, False),
-        (jax.checkpoint_policies.dots_with_no_batch_dims_saveable, True),
-    )
-]
+    rules: dict[str, Any] = {
+        key: rewritten(params[key], sees_tangents)
+        for key, sees_tangents in compat.PYTHON_RULES.items()
+        if key in params
+    }
+    if triple := params.get("remat_rules"):  # The forward pass, its replay and the backward pass.
+        rules["remat_rules"] = tuple(map(rewritten, triple, (False, False, True)))
+    return rules
 
 
 def _run_checkpoint(rewriting: Rewriting, node: Node, environment: Environment) -> None:
@@ -127,15 +132,17 @@ def _run_checkpoint(rewriting: Rewriting, node: Node, environment: Environment) 
     )
     jaxpr, result_orders = _checkpointed(node.params["jaxpr"], rewriting, orders)
     operands = list(map(environment.take, node.inputs, orders))
-    given = node.params["policy"]
-    policy = next((ours for stock, ours in _POLICIES if stock is given), given)
+    policy = node.params["policy"]
+    if not compat.is_operation(node.eqn):  # Or else our layers do this in their own rule.
+        policy = policies.with_our_layers(policy)
     results = compat.bind(node.eqn, operands, {**node.params, "jaxpr": jaxpr, "policy": policy})
     for value, result, order in zip(node.outputs, results, result_orders, strict=True):
         environment.put(value, result, order)
 
 
 @compat.cache_while_alive
-def _checkpointed(jaxpr: Any, rewriting: Rewriting, orders: Orders) -> tuple[Any, Orders]:
+def _checkpointed(program: Any, rewriting: Rewriting, orders: Orders) -> tuple[Any, Orders]:
+    jaxpr, _ = compat.split_program(program)
     result_orders: list[Order | None] = []
 
     def body(*arrays: Any) -> list[Any]:
@@ -146,7 +153,8 @@ def _checkpointed(jaxpr: Any, rewriting: Rewriting, orders: Orders) -> tuple[Any
         var.aval if order is None else permuted_type(var.aval, order)
         for var, order in zip(jaxpr.invars, orders, strict=True)
     ]
-    return compat.program_like(jaxpr, *compat.trace(body, avals, like=jaxpr)), tuple(result_orders)
+    traced = compat.trace(body, avals, like=jaxpr)
+    return compat.program_like(program, *traced), tuple(result_orders)
 
 
 def _shard_map(

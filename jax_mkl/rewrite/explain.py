@@ -12,6 +12,7 @@ from jax_mkl.core import compat
 from jax_mkl.core.backend import Backend, current_backend
 from jax_mkl.core.primitive import OPS
 from jax_mkl.core.routing import Declined, Route
+from jax_mkl.rewrite import calls
 from jax_mkl.rewrite.accelerate import original
 from jax_mkl.rewrite.graph import Node, Value
 from jax_mkl.rewrite.interpreter import Rewriter
@@ -24,6 +25,7 @@ _AFTER_GRAD = (
     "activations fused too, accelerate the model or the loss and differentiate that: "
     "jax.grad(jax_mkl.accelerate(loss))."
 )
+_NOT_ENTERED = "accelerate does not enter this primitive, so the program in it runs as it is"
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Row:
     op: str
     where: str  # The named scopes round it, such as a Flax module's path.
     inputs: tuple[jax.ShapeDtypeStruct, ...]
-    output: jax.ShapeDtypeStruct
+    output: jax.ShapeDtypeStruct | None  # None if it gives no array.
     kernel: str | None
     fused: tuple[str, ...] = ()
     reason: str | None = None
@@ -41,7 +43,8 @@ class Row:
     def cells(self) -> tuple[str, ...]:
         inputs = " ".join(map(_type_text, self.inputs))
         remark = self.reason or " + ".join(self.fused)
-        return self.op, self.where, inputs, _type_text(self.output), self.kernel or "XLA", remark
+        output = "" if self.output is None else _type_text(self.output)
+        return self.op, self.where, inputs, output, self.kernel or "XLA", remark
 
 
 @dataclass(frozen=True, repr=False)
@@ -94,7 +97,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """What runs each convolution, pooling and norm of ``accelerate(fn)(*args, **kwargs)``.
 
     ``fn`` is traced and not run, and the arrays in its state are left as they were. The kernels are
-    those of this machine and of the backend in force, on one device.
+    those of this machine and of the backend in force, on one device. A primitive that holds a
+    program and that ``accelerate`` does not enter, such as ``custom_linear_solve``, has a row too.
 
     Args:
         fn: A stock function, one that uses our ops, or an accelerated one.
@@ -124,7 +128,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     def observe(node: Node) -> None:
         if row := _row(node, backend):
             rows.append(row)
-            is_stock_gradient = "transpose(" in str(node.scope) and node.eqn.primitive not in OPS
+            is_stock_op = node.eqn.primitive not in OPS and row.reason != _NOT_ENTERED
+            is_stock_gradient = is_stock_op and "transpose(" in str(node.scope)
             own = node.kernel.advice if node.kernel else None
             advice[_AFTER_GRAD if is_stock_gradient else own] = None
 
@@ -168,12 +173,33 @@ def _row(node: Node, backend: Backend) -> Row | None:
     elif node.eqn.primitive in OPS:
         op, routes = OPS[node.eqn.primitive].name, [route_of(node.eqn)]
         fused = list(_fused_into(node.params))
+    elif _hides_a_program(node):
+        op, routes = node.name, [Declined(_NOT_ENTERED)]
+        inputs, output = _arrays(node.inputs)[:2], _arrays(node.outputs)[:1]
     else:
         return None
     kernels = dict.fromkeys(route.kernel for route in routes if isinstance(route, Route))
     reason = next((route.reason for route in routes if isinstance(route, Declined)), None)
-    types = tuple(map(_type, inputs)), _type(output[0])
+    types = tuple(map(_type, inputs)), _type(output[0]) if output else None
     return Row(op, str(node.scope), *types, ", ".join(kernels) or None, tuple(fused), reason)
+
+
+def _hides_a_program(node: Node) -> bool:
+    is_entered = node.elementwise or calls.programs_in(node.name, node.params)
+    return not is_entered and any(map(_works_on_arrays, compat.programs_among(node.params)))
+
+
+def _works_on_arrays(jaxpr: Any) -> bool:
+    """A function of scalars, such as the one that a scatter combines with, has nothing to miss."""
+    made = (var for eqn in jaxpr.eqns for var in eqn.outvars)
+    held = compat.programs_among([eqn.params for eqn in jaxpr.eqns])
+    return any(
+        getattr(var.aval, "shape", None) != () for var in (*jaxpr.constvars, *jaxpr.invars, *made)
+    ) or any(map(_works_on_arrays, held))
+
+
+def _arrays(values: Sequence[Value]) -> list[Value]:
+    return [value for value in values if value.dtype is not None]
 
 
 def _fused_into(params: dict[str, Any]) -> Iterator[str]:

@@ -99,7 +99,7 @@ class Node:
 
     @property
     def params(self) -> dict[str, Any]:
-        return self.eqn.params
+        return compat.params_of(self.eqn)
 
     @property
     def output(self) -> Value:
@@ -194,7 +194,7 @@ class Graph:
 
     def _add_equation(self, eqn: JaxprEqn, operands: list[Value], scope: Any) -> list[Value]:
         results = [Value(var.aval) for var in eqn.outvars]
-        node = Node(eqn.primitive.name, operands, results, eqn, scope, len(self._nodes))
+        node = Node(compat.name_of(eqn), operands, results, eqn, scope, len(self._nodes))
         if compat.has_side_effects(eqn):
             node.has_effects, node.follows, self._last_effect = True, self._last_effect, node
         elif node.name in _FOLDED and all(value.constant is not None for value in operands):

@@ -114,7 +114,7 @@ def _run_stock(node: Node, environment: Environment) -> None:
 def _has_candidates(jaxpr: Any) -> bool:
     return any(
         patterns.is_anchor(eqn)
-        or any(map(_has_candidates, calls.programs_in(eqn.primitive.name, eqn.params)))
+        or any(map(_has_candidates, calls.programs_in(compat.name_of(eqn), compat.params_of(eqn))))
         for eqn in jaxpr.eqns
     )
 

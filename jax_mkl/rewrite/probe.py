@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
-
 from jax_mkl.core import compat
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.backend import backend as using
@@ -41,5 +39,5 @@ def _our_equations(jaxpr: Any) -> Iterator[Any]:
     for eqn in jaxpr.eqns:
         if eqn.primitive in OPS:
             yield eqn
-        for inner in jaxprs_in_params(eqn.params):
+        for inner in compat.programs_among(eqn.params):
             yield from _our_equations(inner)

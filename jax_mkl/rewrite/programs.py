@@ -19,7 +19,9 @@ from jax_mkl.rewrite.interpreter import Rewriter
 
 _MOST_PROGRAMS = 128
 # These are made anew by every trace, and play no part where no derivative is taken.
-_FOR_DERIVATIVES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"})
+_FOR_DERIVATIVES = frozenset(
+    {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "out_trees", "policy", "remat_rules", "bwd_accums"}
+).union(compat.PYTHON_RULES)
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,10 @@ def _describe(jaxpr: Any) -> Hashable:
 
     steps = []
     for eqn in jaxpr.eqns:
-        params = [(k, _frozen(v)) for k, v in eqn.params.items() if k not in _FOR_DERIVATIVES]
-        steps.append((eqn.primitive, tuple(map(name, eqn.invars)), tuple(params), eqn.ctx))
+        given = compat.params_of(eqn).items()
+        params = tuple((k, _frozen(v)) for k, v in given if k not in _FOR_DERIVATIVES)
+        kind = eqn.primitive, compat.name_of(eqn)
+        steps.append((kind, tuple(map(name, eqn.invars)), params, eqn.ctx))
         for var in eqn.outvars:
             numbers[var] = len(numbers)
     return tuple(var.aval for var in inputs), tuple(steps), tuple(map(name, jaxpr.outvars))

@@ -393,4 +393,4 @@ def test_checkpoint_policies_that_save_products_save_ours(onednn, policy, recomp
     arguments = normal(3, 3, 2, 256), normal(256, 256) / 16
     ours = gradient(jax_mkl.accelerate)
     compare(ours, gradient(lambda function: function), *arguments)
-    assert str(jax.make_jaxpr(ours)(*arguments)).count("jax_mkl_conv[") == 2 + recomputed
+    assert jax.jit(ours).lower(*arguments).as_text().count("@jax_mkl_conv(") == 2 + recomputed

@@ -103,14 +103,15 @@ def _output_trees(graph: Graph, depth: int | None = None) -> tuple[Hashable, ...
 
 
 def _call_tree(eqn: Any, depth: int) -> Hashable | None:
-    jaxpr, consts = compat.split_program(eqn.params["call_jaxpr"])
-    if consts or eqn.params["num_consts"] or len(jaxpr.eqns) > _MOST_STEPS:
+    params = compat.params_of(eqn)
+    jaxpr, consts = compat.split_program(params["call_jaxpr"])
+    if consts or params.get("num_consts") or len(jaxpr.eqns) > _MOST_STEPS:
         return None
     value = _output_trees(Graph(jaxpr))
     if not depth or not value:
         return value
     try:
-        rule, consts, _ = eqn.params["jvp_jaxpr_fun"].call_wrapped(False)
+        rule, consts = compat.jvp_program(eqn)
     except Exception:  # A rule may well raise, to say that there is no derivative.
         return None
     return None if consts else (value, _output_trees(Graph(rule), depth - 1))

@@ -27,6 +27,23 @@ XLA_EXTREMA_KEEP_NAN = jaxlib.version.__version_info__ >= (0, 12, 1)
 DceRule = Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]]
 
 
+def handler_refusal(name: str, handler: object) -> str | None:
+    """XLA's reason for refusing a handler, if it has one.
+
+    XLA accepts a range of FFI versions, whose lower end is in no header, so it has to be asked.
+    `jax.ffi` only queues a handler until the CPU backend starts, and a refusal then breaks all of
+    JAX. This registers one at once, without starting a backend; XLA allows the later duplicate.
+    """
+    try:
+        register = importlib.import_module("jaxlib._jax").register_custom_call_target
+        register(name, handler, "Host", api_version=1)
+    except jax.errors.JaxRuntimeError as error:
+        return str(error)
+    except (ImportError, AttributeError, TypeError):
+        pass  # The function is private. A jaxlib that has changed it may well run our handlers.
+    return None
+
+
 def register_dce_rule(primitive: Primitive, rule: DceRule) -> None:
     # Newer versions pass the live inputs between the two arguments.
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])

@@ -8,6 +8,7 @@ import jax
 import jaxlib
 
 from jax_mkl._version import __version__
+from jax_mkl.core import compat
 
 
 def _import_package() -> ModuleType:
@@ -25,28 +26,11 @@ def _import_package() -> ModuleType:
     return package
 
 
-def _refusal(name: str, handler: object) -> str | None:
-    """XLA's reason for refusing a handler, if it has one.
-
-    XLA accepts a range of FFI versions, whose lower end is in no header, so it has to be asked.
-    `jax.ffi` only queues a handler until the CPU backend starts, and a refusal then breaks all of
-    JAX. This registers one at once, without starting a backend; XLA allows the later duplicate.
-    """
-    try:
-        register = importlib.import_module("jaxlib._jax").register_custom_call_target
-        register(name, handler, "Host", api_version=1)
-    except jax.errors.JaxRuntimeError as error:
-        return str(error)
-    except (ImportError, AttributeError, TypeError):
-        pass  # The function is private. A jaxlib that has changed it may well run our handlers.
-    return None
-
-
 def _load_extension() -> ModuleType:
     module = importlib.import_module("jax_mkl_native._extension")
     targets = module.targets()
     # One build made them all, so one stands for the rest.
-    if reason := _refusal(*next(iter(targets.items()))):
+    if reason := compat.handler_refusal(*next(iter(targets.items()))):
         raise ImportError(
             f"jax_mkl's extension was built for jaxlib {_import_package().HEADERS_JAXLIB}, and "
             f"jaxlib {jaxlib.__version__} refuses it. Install the JAX that it was built for, or "

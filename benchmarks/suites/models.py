@@ -85,7 +85,8 @@ class Model:
     def kept(self) -> list[Task]:
         import jax_mkl
 
-        jax_mkl.keep_freed_memory()
+        if not jax_mkl.keep_freed_memory():
+            raise RuntimeError("keep_freed_memory() did not take effect")
         return self.accelerate()
 
     def bfloat16(self) -> list[Task]:

@@ -14,6 +14,7 @@ from jax_mkl.core.arguments import Layout, accumulator
 from jax_mkl.core.compat import XLA_EXTREMA_KEEP_NAN
 from jax_mkl.core.custom_call import Shaped
 from jax_mkl.ops.pool.geometry import Geometry, Reduction
+from jax_mkl.ops.pool.trimming import Trimmed
 
 # Up to this many values of 255 sum within 31 bits, with room for rounding.
 LARGEST_BYTE_SUM = 2**22
@@ -21,9 +22,10 @@ LARGEST_BYTE_SUM = 2**22
 
 def _reduce_window(operands: Any, initial: Any, combine: Callable[..., Any], at: Geometry) -> Any:
     ndim = jax.tree.leaves(operands)[0].ndim
-    window, expand = at.exact_window, at.layout.with_spatial
+    trimmed = Trimmed.of(at, ndim)
+    window, expand = trimmed.window(side_by_side=True), at.layout.with_spatial
     return lax.reduce_window(
-        operands,
+        jax.tree.map(trimmed.gather, operands, initial),
         initial,
         combine,
         expand([1] * ndim, window.shape),
@@ -258,7 +260,8 @@ def mean_transposed(dy: jax.Array, *, at: Geometry, reduction: Reduction) -> lis
     if at.tiles_input:
         return [_over_tiles(shares, at).reshape(shape).astype(dy.dtype)]
     # Spread the shares a stride apart; each input then sums those that its position reaches.
-    window, expand = at.exact_window, at.layout.with_spatial
+    trimmed = Trimmed.of(at, dy.ndim)
+    window, expand = trimmed.window(side_by_side=False), at.layout.with_spatial
     gaps = [
         (extent - 1 - low, extent - 1 - high, stride - 1)
         for extent, (low, high), stride in zip(
@@ -274,4 +277,4 @@ def mean_transposed(dy: jax.Array, *, at: Geometry, reduction: Reduction) -> lis
         expand([1] * dy.ndim, window.shape),
         window_dilation=expand([1] * dy.ndim, window.dilation),
     )
-    return [dx.astype(dy.dtype)]
+    return [trimmed.scatter(dx).astype(dy.dtype)]

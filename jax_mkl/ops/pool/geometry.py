@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -46,22 +46,6 @@ class Geometry:
             count = max((slack + stride - 1) // stride + 1, 0)
             sizes.append(count - (count > 0 and (count - 1) * stride >= size + low))
         return tuple(sizes)
-
-    @property
-    def exact_window(self) -> Window:
-        """The window with the high padding at which its last position ends."""
-        window = self.window
-        axes = zip(
-            self.output_shape,
-            window.strides,
-            window.slack(self.input_shape),
-            window.padding,
-            strict=True,
-        )
-        padding = [
-            (low, high + (count - 1) * stride - slack) for count, stride, slack, (low, high) in axes
-        ]
-        return replace(window, padding=tuple(padding))
 
     @property
     def tiles_input(self) -> bool:

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <sstream>
 
 #include "runtime/errors.h"
 #include "runtime/isa.h"
@@ -13,6 +14,7 @@
 #include "runtime/onednn.h"
 #include "runtime/plan_cache.h"
 #include "runtime/target.h"
+#include "runtime/trust.h"
 
 namespace jax_mkl {
 namespace {
@@ -49,15 +51,43 @@ std::string Describe(const std::string& name, const ArraySpecs& operand_specs,
   for (const auto& [key, values] : floats) attributes.push_back({key, {}, values});
   // In XLA's order, so that a plan made here is the one that the call finds.
   std::ranges::sort(attributes, {}, &Attribute::name);
-  Call call{name, operands, results, attributes, Threads(nullptr, threads)};
-  PlanForThreads(threads);
+  Call call{name, operands, results, attributes,
+            Threads(nullptr, threads).AtMost(MostThreadsPerCall())};
   return found->target->describe(call);
+}
+
+nb::tuple ToPython(const Usage& usage) {
+  std::ostringstream dtype;
+  dtype << usage.dtype;
+  return nb::make_tuple(std::string(usage.operation), dtype.str(), usage.implementation,
+                        NamesOf(usage.kinds));
+}
+
+nb::list RunsSinceLastAsked() {
+  nb::list all;
+  for (const Runs& runs : TakeRuns()) all.append(nb::make_tuple(ToPython(runs.usage), runs.count));
+  return all;
+}
+
+nb::list Allowed() {
+  nb::list all;
+  for (const Usage& usage : AllowList()) all.append(ToPython(usage));
+  return all;
+}
+
+int ExchangeThreadLimit(int count) {
+  const int before = MostThreadsPerCall();
+  LimitThreadsPerCall(count);
+  return before;
 }
 
 nb::dict Facts() {
   const dnnl_version_t* version = dnnl::version();
   const PlanCacheCounters plans = CountPlans();
-  nb::dict cache, scratch, facts;
+  const TrialRecord record = RecordOfTrials();
+  nb::dict cache, scratch, trials, facts;
+  trials["passed"] = record.passed;
+  trials["failed"] = record.failed;
   cache["size"] = plans.size;
   cache["capacity"] = kPlanCacheCapacity;
   cache["hits"] = plans.hits;
@@ -67,9 +97,11 @@ nb::dict Facts() {
   scratch["capacity"] = kScratchCapacity;
   facts["onednn"] = nb::str("{}.{}.{}").format(version->major, version->minor, version->patch);
   facts["instruction_set"] = NameOf(CurrentIsa());
+  facts["onednn_isa"] = OneDnnIsaName();
   facts["threading_runtime"] = ThreadingRuntime();
   facts["plan_cache"] = cache;
   facts["scratch"] = scratch;
+  facts["onednn_trials"] = trials;
   return facts;
 }
 
@@ -80,6 +112,10 @@ NB_MODULE(_extension, module) {
   module.def("targets", Targets);
   module.def("describe", Describe, nb::call_guard<nb::gil_scoped_release>());
   module.def("facts", Facts);
+  module.def("limit_threads", ExchangeThreadLimit);
+  module.def("take_runs", RunsSinceLastAsked);
+  module.def("allow_list", Allowed);
+  module.def("failed_trials", [] { return RecordOfTrials().first_failures; });
 }
 
 }  // namespace jax_mkl

@@ -1,5 +1,8 @@
 """The native runtime: oneDNN, the plan cache and scratch memory."""
 
+import ctypes
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -63,3 +66,36 @@ def test_scratch_memory_is_reused():
         kept.add(jax_mkl.info()["scratch"]["bytes"])
     assert len(kept) == 1
     assert 0 < kept.pop() <= jax_mkl.info()["scratch"]["capacity"]
+
+
+ADVISED = """
+import pathlib, re, jax, numpy as np, jax_mkl
+with jax_mkl.backend("onednn"):
+    y = jax_mkl.add(x := jax.device_put(np.ones(3 << 18, np.float32)), x).block_until_ready()
+start = y.unsafe_buffer_pointer()
+smaps = pathlib.Path("/proc/self/smaps").read_text()
+for low, high, flags in re.findall(r"^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$", smaps, re.M | re.S):
+    low, high = int(low, 16) - start, int(high, 16) - start
+    if "hg" in flags.split() and low < y.nbytes and high > 0:
+        print(-low, high - y.nbytes)
+"""
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="there are no huge pages"
+)
+def test_huge_pages_are_advised_for_the_pages_of_a_result_alone_unless_turned_off():
+    before, after = map(int, run_python("-c", ADVISED).split())
+    assert 0 <= before < 4096
+    assert 0 <= after < 4096
+    assert run_python("-c", ADVISED, JAX_MKL_HUGE_PAGES="0") == ""
+
+
+@pytest.mark.skipif(jax_mkl.info()["threading_runtime"] != "OpenMP", reason="needs OpenMP's oneDNN")
+def test_the_callers_openmp_threads_are_left_as_they_were():
+    openmp = ctypes.CDLL("libgomp.so.1")
+    openmp.omp_set_num_threads(7)
+    x = np.ones((2, 30, 30, 16), np.float32)
+    pool = jax.jit(jax.grad(lambda x: jax_mkl.max_pool(x, 2, 2).sum()))
+    assert pool(x).sum() == 2 * 15 * 15 * 16
+    assert openmp.omp_get_max_threads() == 7

@@ -93,7 +93,7 @@ std::shared_ptr<const void> Call::ErasedPlan(
     AppendList(key, attribute.floats);
   }
   return FindOrBuildPlan(key, [&] {
-    PlanForThreads(threads.count());
+    const OneDnnThreads planned(threads.count());
     return build();
   });
 }

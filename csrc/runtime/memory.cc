@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "runtime/array.h"
+#include "runtime/settings.h"
 
 namespace jax_mkl {
 namespace {
@@ -94,6 +95,12 @@ Store& TheStore() {
 Scratch::Scratch(int64_t bytes_per_part, int64_t parts) {
   if (bytes_per_part == 0 || parts == 0) return;
   if (bytes_per_part < 0 || bytes_per_part > kLargestRequest / parts) throw std::bad_alloc();
+  if (Guarding()) {
+    fenced_ = std::make_unique<Fenced>(Fenced::Beyond::kGuardPages, bytes_per_part, parts);
+    data_ = fenced_->data();
+    stride_ = fenced_->stride();
+    return;
+  }
   stride_ = RoundUp(bytes_per_part, kPartAlignment);
   const Block block = TheStore().Take(stride_ * parts);
   data_ = block.data;
@@ -101,18 +108,19 @@ Scratch::Scratch(int64_t bytes_per_part, int64_t parts) {
 }
 
 Scratch::~Scratch() {
-  if (data_) TheStore().Return({data_, capacity_});
+  if (fenced_ && !fenced_->intact()) NoteStrayWrite();
+  if (capacity_ > 0) TheStore().Return({data_, capacity_});
 }
 
 int64_t ScratchBytesKept() { return TheStore().bytes(); }
 
 void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
-  if (bytes < kLeastAdvised) return;
-  // Rounded outwards: XLA's temporaries lie side by side in one allocation, and a huge page that
-  // two of them share would otherwise be faulted in piecemeal. Unmapped parts are skipped.
+  static const bool wanted = Setting("JAX_MKL_HUGE_PAGES", {"1", "0"}) == "1";
+  if (bytes < kLeastAdvised || !wanted) return;
+  // With the pages at both ends, so that the advice for neighbouring buffers leaves no gap.
   const auto address = reinterpret_cast<int64_t>(data);
-  const int64_t begin = address / kHugePage * kHugePage, end = RoundUp(address + bytes, kHugePage);
+  const int64_t begin = address / kPage * kPage, end = RoundUp(address + bytes, kPage);
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }

@@ -3,6 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+
+#include "runtime/guard.h"
 
 namespace jax_mkl {
 
@@ -11,6 +14,7 @@ inline constexpr int64_t kScratchCapacity = int64_t{256} << 20;
 
 // Uninitialised, 64-byte-aligned memory, borrowed from a process-wide store until destruction.
 // Take it once per call, outside parallel loops: `parts` gives each worker a piece of its own.
+// Under JAX_MKL_GUARD=1 each part is poisoned and lies between guard pages.
 class Scratch {
  public:
   // Throws std::bad_alloc when the memory cannot be had.
@@ -28,11 +32,13 @@ class Scratch {
   std::byte* data_ = nullptr;
   int64_t capacity_ = 0;
   int64_t stride_ = 0;
+  std::unique_ptr<Fenced> fenced_;
 };
 
 int64_t ScratchBytesKept();
 
-// Asks for huge pages behind a large buffer that is about to be written. Only ever a hint.
+// Asks for huge pages behind a large buffer that is about to be written. Only ever a hint, and
+// only for pages that hold part of the buffer. JAX_MKL_HUGE_PAGES=0 turns it off.
 void AdviseHugePages(void* data, int64_t bytes);
 
 // Whether a result is best written past the cache: it is too large to stay there, and its pages are

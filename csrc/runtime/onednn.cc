@@ -10,7 +10,13 @@
 #include <oneapi/dnnl/dnnl_threadpool.hpp>
 #else
 // Found through oneDNN's own dependencies, if it was built for OpenMP.
-extern "C" [[gnu::weak]] void omp_set_num_threads(int);
+extern "C" {
+[[gnu::weak]] int omp_get_dynamic();
+[[gnu::weak]] int omp_get_max_threads();
+[[gnu::weak]] int omp_get_thread_limit();
+[[gnu::weak]] void omp_set_dynamic(int);
+[[gnu::weak]] void omp_set_num_threads(int);
+}
 #endif
 
 namespace jax_mkl {
@@ -49,11 +55,33 @@ dnnl::stream& StreamOn(const Threads& threads) {
   return stream;
 }
 
+int Attainable(int count) { return count; }
+
+OneDnnThreads::State Exchange(OneDnnThreads::State state) {
+  OneDnnThreads::State before{1};
+  dnnl_threadpool_interop_get_max_concurrency(&before.count);
+  dnnl_threadpool_interop_set_max_concurrency(state.count);
+  return before;
+}
+
 #else
 
 dnnl::stream& StreamOn(const Threads&) {
   thread_local dnnl::stream stream(Engine());
   return stream;
+}
+
+// A filter gradient that gets fewer threads than it was planned for leaves their shares out.
+int Attainable(int count) {
+  return omp_get_thread_limit ? std::min(count, omp_get_thread_limit()) : count;
+}
+
+OneDnnThreads::State Exchange(OneDnnThreads::State state) {
+  if (!omp_set_num_threads) return state;
+  const OneDnnThreads::State before{omp_get_max_threads(), omp_get_dynamic() != 0};
+  omp_set_num_threads(state.count);
+  omp_set_dynamic(state.dynamic);
+  return before;
 }
 
 #endif
@@ -103,16 +131,13 @@ dnnl::memory::desc ChannelsLast(const dnnl::memory::dims& dims, DType dtype) {
 dnnl::primitive_attr SharedAttributes() {
   dnnl::primitive_attr attributes;
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+  attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);
   return attributes;
 }
 
-void PlanForThreads(int count) {
-#if DNNL_CPU_THREADING_RUNTIME == DNNL_RUNTIME_THREADPOOL
-  dnnl_threadpool_interop_set_max_concurrency(count);
-#else
-  if (omp_set_num_threads) omp_set_num_threads(count);
-#endif
-}
+OneDnnThreads::OneDnnThreads(int count) : before_(Exchange({Attainable(count)})) {}
+
+OneDnnThreads::~OneDnnThreads() { Exchange(before_); }
 
 const char* ThreadingRuntime() {
   switch (dnnl::version()->cpu_runtime) {
@@ -127,10 +152,11 @@ const char* ThreadingRuntime() {
   }
 }
 
-Primitive::Primitive(const dnnl::primitive_desc_base& descriptor, std::initializer_list<int> ids) {
+Primitive::Primitive(const dnnl::primitive_desc_base& descriptor, std::initializer_list<int> ids,
+                     std::string_view operation, DType dtype, ShapeKinds kinds) {
   if (!descriptor) return;
   primitive_ = dnnl::primitive(descriptor.get());
-  name_ = descriptor.impl_info_str();
+  usage_ = {operation, descriptor.impl_info_str(), dtype, kinds};
   for (int id : ids) layouts_.emplace_back(id, descriptor.query_md(dnnl::query::exec_arg_md, id));
   layouts_.emplace_back(DNNL_ARG_SCRATCHPAD, descriptor.scratchpad_desc());
   scratch_bytes_ = static_cast<int64_t>(layouts_.back().second.get_size());
@@ -138,6 +164,10 @@ Primitive::Primitive(const dnnl::primitive_desc_base& descriptor, std::initializ
 
 void Primitive::Run(const Threads& threads, std::initializer_list<Argument> arguments,
                     void* scratch) const {
+  if (Guarding()) {
+    CountRun(usage_);
+    scratch = nullptr;  // Borrowed memory has guard pages of its own.
+  }
   const Scratch borrowed(scratch ? 0 : scratch_bytes_);
   std::array<dnnl_exec_arg_t, kMostArguments> bound;
   size_t count = 0;
@@ -153,7 +183,7 @@ void Primitive::Run(const Threads& threads, std::initializer_list<Argument> argu
   for (const Argument& argument : arguments) bind(argument);
   if (scratch_bytes_ > 0) bind({DNNL_ARG_SCRATCHPAD, scratch ? scratch : borrowed.get()});
 
-  PlanForThreads(threads.count());
+  const OneDnnThreads planned(threads.count());
   dnnl::stream& stream = StreamOn(threads);
   dnnl::error::wrap_c_api(
       dnnl_primitive_execute(primitive_.get(), stream.get(), static_cast<int>(count), bound.data()),

@@ -8,6 +8,7 @@
 
 #include "runtime/array.h"
 #include "runtime/threads.h"
+#include "runtime/usage.h"
 
 namespace jax_mkl {
 
@@ -19,12 +20,28 @@ dnnl::memory::data_type ToOneDnn(DType dtype);
 // Dense, with the channels innermost. `dims` is in oneDNN's order: batch, channels, spatial axes.
 dnnl::memory::desc ChannelsLast(const dnnl::memory::dims& dims, DType dtype);
 
-// Every descriptor starts from these: plans are shared, so they cannot own their scratch memory.
+// Every descriptor starts from these. Plans are shared, so they cannot own their scratch memory,
+// and no environment variable may lower their precision.
 dnnl::primitive_attr SharedAttributes();
 
-// oneDNN fixes how it splits the work when a descriptor is made. This sets the number of threads
-// for descriptors that this thread makes from now on; run them with as many.
-void PlanForThreads(int count);
+// oneDNN fixes how it splits the work when a descriptor is made. While this lives, it sets the
+// number of threads for descriptors that this thread makes; run them with as many. It then restores
+// the number, which with OpenMP is also that of the user's own parallel regions.
+class OneDnnThreads {
+ public:
+  explicit OneDnnThreads(int count);
+  ~OneDnnThreads();
+  OneDnnThreads(const OneDnnThreads&) = delete;
+  OneDnnThreads& operator=(const OneDnnThreads&) = delete;
+
+  struct State {
+    int count;
+    bool dynamic = false;  // Whether OpenMP may give fewer.
+  };
+
+ private:
+  State before_;
+};
 
 struct Argument {
   int id;  // DNNL_ARG_*
@@ -35,10 +52,13 @@ class Primitive {
  public:
   Primitive() = default;
   // `ids` are the arguments that Run may be given. An empty descriptor gives an empty primitive.
-  Primitive(const dnnl::primitive_desc_base& descriptor, std::initializer_list<int> ids);
+  // It must not run on a user's data until MayRun has said so.
+  Primitive(const dnnl::primitive_desc_base& descriptor, std::initializer_list<int> ids,
+            std::string_view operation, DType dtype, ShapeKinds kinds = 0);
 
   explicit operator bool() const { return static_cast<bool>(primitive_); }
-  const std::string& name() const { return name_; }
+  const std::string& name() const { return usage_.implementation; }
+  const Usage& usage() const { return usage_; }
   int64_t scratch_bytes() const { return scratch_bytes_; }
 
   // Arguments with no data are left out. Inside Threads::For, pass Threads() and a part of a
@@ -49,10 +69,12 @@ class Primitive {
  private:
   dnnl::primitive primitive_;
   std::vector<std::pair<int, dnnl::memory::desc>> layouts_;
-  std::string name_;
+  Usage usage_;
   int64_t scratch_bytes_ = 0;
 };
 
 const char* ThreadingRuntime();
+// The x of oneDNN 3.x.
+inline int OneDnnMinorVersion() { return dnnl::version()->minor; }
 
 }  // namespace jax_mkl

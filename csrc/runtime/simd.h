@@ -262,7 +262,9 @@ JAX_MKL_INLINE V Permute(V low, V high, I32 index) {
 #else
   V picked{};
   for (int lane = 0; lane < kLanes; ++lane) {
-    picked[lane] = (index[lane] < kLanes ? low : high)[index[lane] % kLanes];
+    // Not a subscript of a conditional vector, which GCC 12 miscompiles under its sanitizers.
+    const int from = index[lane] % kLanes;
+    picked[lane] = index[lane] < kLanes ? low[from] : high[from];
   }
   return picked;
 #endif

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "runtime/errors.h"
+#include "runtime/guarded_call.h"
 #include "runtime/memory.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -84,10 +85,11 @@ void Run(const Target& target, ffi::ThreadPool& pool, const ffi::RemainingArgs& 
   };
   Call call{target.name, DecodeArrays(args, operands), DecodeArrays(rets, results),
             DecodeAttributes(*current_attributes, attributes),
-            Threads(&schedule, pool.num_threads())};
+            Threads(&schedule, pool.num_threads()).AtMost(MostThreadsPerCall())};
   const int64_t version = call.Int("version", 1, INT64_MAX);
   Require(version <= kAttributeVersion, "this program is in format ", version,
           ", which needs a newer jax_mkl");
+  if (Guarding()) return RunGuarded(target, call);
   for (const Array& result : call.results) AdviseHugePages(result.data, result.bytes());
   target.run(call);
 }

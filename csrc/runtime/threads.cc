@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <exception>
+#include <limits>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -15,6 +16,8 @@ namespace {
 constexpr int64_t kBytesPerThread = 192 << 10;
 // The last tasks usually end within this time, which is cheaper to spin through than to sleep.
 constexpr auto kSpinTime = std::chrono::microseconds(200);
+
+std::atomic<int> most_threads_per_call = std::numeric_limits<int>::max();
 
 // One parallel loop. The caller may itself be a pool thread, and every other pool thread may be
 // such a caller too, so it never waits for a helper to start: it takes whatever tasks are left, and
@@ -92,7 +95,7 @@ void Threads::Share(int64_t tasks, const std::function<void(int64_t, int)>& body
   const int workers = static_cast<int>(std::min<int64_t>(count_, tasks));
   const auto loop = std::make_shared<Loop>(tasks, workers, body);
   try {
-    for (int worker = 1; worker < workers; ++worker) {
+    for (int worker = 1; schedule_ && worker < workers; ++worker) {
       (*schedule_)([loop, worker] { loop->Work(worker); });
     }
   } catch (const std::bad_alloc&) {
@@ -101,5 +104,9 @@ void Threads::Share(int64_t tasks, const std::function<void(int64_t, int)>& body
   loop->Work(0);
   loop->Finish();
 }
+
+void LimitThreadsPerCall(int count) { most_threads_per_call = count; }
+
+int MostThreadsPerCall() { return most_threads_per_call.load(std::memory_order_relaxed); }
 
 }  // namespace jax_mkl

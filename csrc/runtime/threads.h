@@ -11,7 +11,8 @@ class Threads {
   using Schedule = std::function<void(std::function<void()>)>;
 
   Threads() = default;  // Serial.
-  // `schedule` must outlive this object. A count of 0 means serial.
+  // `schedule` must outlive this object. A count of 0 means serial. With no `schedule`, work is
+  // still split for `count` threads, but the caller does all of it.
   Threads(const Schedule* schedule, int64_t count);
 
   int count() const { return count_; }
@@ -36,5 +37,9 @@ class Threads {
   const Schedule* schedule_ = nullptr;
   int count_ = 1;
 };
+
+// Caps the threads that each later call uses.
+void LimitThreadsPerCall(int count);
+int MostThreadsPerCall();
 
 }  // namespace jax_mkl

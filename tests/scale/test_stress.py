@@ -138,7 +138,9 @@ def test_running_out_of_memory_is_an_exception():
 
 
 def test_threads_plans_and_scratch_under_thread_sanitizer(tmp_path):
-    runtime = [ROOT / f"csrc/runtime/{name}.cc" for name in ("threads", "plan_cache", "memory")]
+    runtime = [
+        ROOT / f"csrc/runtime/{name}.cc" for name in ("threads", "plan_cache", "memory", "guard")
+    ]
     program = tmp_path / "races"
     compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O1", "-fsanitize=thread", "-pthread"]
     sources = [ROOT / "tests/native/races.cc", *runtime]

@@ -54,14 +54,14 @@ class Channelwise final : public Kernel {
 
   void Run(const Threads& threads, const Buffers& buffers, std::byte* scratch) const override {
     const DType dtype = plan_.problem.dtype;
-    std::memset(zeros_.in(scratch), 0, zeros_.stride);
+    std::memset(zeros_.in(scratch), 0, zeros_.bytes);
     if (!filter_grad())
       PackFilter(threads, plan_.panels, dtype, buffers.factor, panels_.in(scratch));
     threads.For(tasks_, [&](int64_t task, int worker) {
       const ChannelwiseScratch own{panels_.in(scratch, filter_grad() ? task : 0),
                                    zeros_.in(scratch), taps_.in<RunTap>(scratch, worker),
                                    rows_.in<WindowRow>(scratch, worker)};
-      if (filter_grad()) std::memset(own.panels, 0, panels_.stride);
+      if (filter_grad()) std::memset(own.panels, 0, panels_.bytes);
       JAX_MKL_DISPATCH(ChannelwiseLoops, Run)
       (plan_, buffers, own, Range::Part(segments_, tasks_, task));
     });

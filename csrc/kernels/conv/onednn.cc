@@ -6,6 +6,9 @@
 
 #include "kernels/conv/epilogue.h"
 #include "kernels/conv/kernel.h"
+#include "kernels/conv/onednn_faults.h"
+#include "kernels/conv/trial.h"
+#include "runtime/trust.h"
 
 namespace jax_mkl::conv {
 namespace {
@@ -19,28 +22,20 @@ constexpr int64_t kChunkPixels = 384;
 // oneDNN unrolls a window's rows into code.
 constexpr int64_t kMostTapsPerAxis = 64;
 
-// oneDNN counts in 32 bits, and only its reference kernels take windows of padding alone.
+// oneDNN counts in 32 bits. Windows of padding alone, which a dilation above the input's size can
+// also make, go to its reference kernels or crash (oneDNN#5942).
 bool IsOrdinary(const Problem& problem) {
   constexpr int64_t kMostElements = 1 << 28;
   const auto ordinary = [](const Axis& axis) {
     return axis.taps <= kMostTapsPerAxis && axis.extent() <= 2 * axis.input + 1 &&
-           axis.stride <= axis.input && axis.padding >= 0 && axis.padding < axis.extent() &&
-           axis.high_padding() > -axis.stride && axis.high_padding() < axis.extent();
+           std::max(axis.stride, axis.dilation) <= axis.input && axis.padding >= 0 &&
+           axis.padding < axis.extent() && axis.high_padding() > -axis.stride &&
+           axis.high_padding() < axis.extent();
   };
   return std::ranges::all_of(problem.axes, ordinary) && problem.filter_size() <= kMostElements &&
          problem.batch <= kMostElements &&
          problem.input_pixels() * problem.input_channels() <= kMostElements &&
          problem.output_pixels() * problem.output_channels() <= kMostElements;
-}
-
-// Elsewhere oneDNN refuses a half type, or emulates it at a greater cost than widening it first.
-bool MultipliesNatively(DType dtype) {
-  const auto has = [](dnnl::cpu_isa isa) {
-    const int wanted = static_cast<int>(isa);
-    return (static_cast<int>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
-  };
-  if (dtype == DType::kBF16) return has(dnnl::cpu_isa::avx512_core_bf16);
-  return dtype == DType::kF16 && has(dnnl::cpu_isa::avx512_core_amx_fp16);
 }
 
 bool IsFast(const dnnl::primitive_desc_base& descriptor) {
@@ -152,6 +147,7 @@ class OneDnnKernel : public Kernel {
   std::string name() const override {
     return convolution_.name() + (widens() ? " in float32" : "");
   }
+  const Usage& usage() const { return convolution_.usage(); }
 
  protected:
   struct Reorder {
@@ -165,14 +161,20 @@ class OneDnnKernel : public Kernel {
     }
   };
 
-  OneDnnKernel(const Problem& problem, DType compute) : problem_(problem), compute_(compute) {}
+  OneDnnKernel(const Problem& problem, DType compute, int64_t canary_bytes)
+      : Kernel(canary_bytes), problem_(problem), compute_(compute) {}
 
+  void Take(const dnnl::primitive_desc_base& descriptor, std::initializer_list<int> ids) {
+    convolution_ = Primitive(descriptor, ids, problem_.operation(), compute_, KindsOf(problem_));
+  }
+
+  // It is tested, and tried, as part of the convolution.
   Reorder PlanReorder(const memory::desc& from, const memory::desc& to, const Threads& threads) {
     const int count = threads.ForBytes(static_cast<int64_t>(to.get_size())).count();
-    PlanForThreads(count);
+    const OneDnnThreads planned(count);
     const Primitive primitive(
         dnnl::reorder::primitive_desc(Engine(), from, Engine(), to, SharedAttributes()),
-        {DNNL_ARG_FROM, DNNL_ARG_TO});
+        {DNNL_ARG_FROM, DNNL_ARG_TO}, "conv_weights", problem_.dtype);
     return {primitive, count, Reserve(primitive.scratch_bytes())};
   }
 
@@ -201,8 +203,9 @@ class OneDnnKernel : public Kernel {
 // convolution and the epilogue. With too few units, all threads share one chunk.
 class ApplyFilter final : public OneDnnKernel {
  public:
-  ApplyFilter(const Problem& problem, DType compute, const Threads& threads)
-      : OneDnnKernel(problem, compute),
+  ApplyFilter(const Problem& problem, DType compute, const Threads& threads,
+              int64_t canary_bytes = 0)
+      : OneDnnKernel(problem, compute, canary_bytes),
         units_(problem.pointwise() ? problem.batch * problem.input_pixels() : problem.batch),
         unit_source_(problem.batch * problem.source_pixels() / units_ * problem.source_channels()),
         unit_pixels_(problem.batch * problem.result_pixels() / units_),
@@ -213,13 +216,12 @@ class ApplyFilter final : public OneDnnKernel {
     chunk.batch = problem.pointwise() ? 1 : chunk_units_;
     if (problem.pointwise()) chunk.axes[2] = {chunk_units_, chunk_units_};
     const Descriptors descriptors(chunk, compute);
-    PlanForThreads(shared_ ? threads.count() : 1);
+    const OneDnnThreads planned(shared_ ? threads.count() : 1);
     const auto descriptor = problem.forward()
                                 ? dnnl::primitive_desc(descriptors.Forward(adds_bias_, DType::kF32))
                                 : dnnl::primitive_desc(descriptors.InputGrad());
     if (!IsFast(descriptor)) return;
-    convolution_ =
-        Primitive(descriptor, {source_id(), DNNL_ARG_WEIGHTS, DNNL_ARG_BIAS, result_id()});
+    Take(descriptor, {source_id(), DNNL_ARG_WEIGHTS, DNNL_ARG_BIAS, result_id()});
     const memory::desc packed = descriptor.weights_desc(0);
     pack_ = PlanReorder(descriptors.PlainFilter(), packed, threads);
 
@@ -296,16 +298,16 @@ class ApplyFilter final : public OneDnnKernel {
 
 class FilterGrad final : public OneDnnKernel {
  public:
-  FilterGrad(const Problem& problem, DType compute, const Threads& threads)
-      : OneDnnKernel(problem, compute),
+  FilterGrad(const Problem& problem, DType compute, const Threads& threads,
+             int64_t canary_bytes = 0)
+      : OneDnnKernel(problem, compute, canary_bytes),
         x_size_(problem.batch * problem.input_pixels() * problem.input_channels()),
         dy_size_(problem.batch * problem.output_pixels() * problem.output_channels()) {
     const Descriptors descriptors(problem, compute);
-    PlanForThreads(threads.count());
+    const OneDnnThreads planned(threads.count());
     const auto descriptor = descriptors.FilterGrad();
     if (!IsFast(descriptor)) return;
-    convolution_ = Primitive(
-        descriptor, {DNNL_ARG_SRC, DNNL_ARG_DIFF_DST, DNNL_ARG_DIFF_WEIGHTS, DNNL_ARG_DIFF_BIAS});
+    Take(descriptor, {DNNL_ARG_SRC, DNNL_ARG_DIFF_DST, DNNL_ARG_DIFF_WEIGHTS, DNNL_ARG_DIFF_BIAS});
     const memory::desc packed = descriptor.diff_weights_desc();
     unpack_ = PlanReorder(packed, descriptors.PlainFilter(), threads);
     if (problem.has_bias) {
@@ -338,13 +340,32 @@ class FilterGrad final : public OneDnnKernel {
 };
 
 template <class Candidate>
+std::unique_ptr<Kernel> PlanIfTrusted(const Problem& problem, DType compute,
+                                      const Threads& threads) {
+  auto kernel = std::make_unique<Candidate>(problem, compute, threads);
+  if (!*kernel) return nullptr;
+  // oneDNN may choose another implementation for the small problem, which would prove nothing.
+  const auto passes_trial = [&] {
+    for (const Problem& tried : {SmallProblemLike(problem), WithoutEpilogue(problem)}) {
+      const Candidate candidate(tried, compute, threads, kTrialCanaryBytes);
+      if (candidate && candidate.name() == kernel->name()) {
+        return PassesTrial(candidate, tried, threads);
+      }
+    }
+    return false;
+  };
+  const bool may_run = MayRun(kernel->usage(), HasKnownFault(kernel->usage(), problem),
+                              NumbersOf(SmallProblemLike(problem), threads.count()), passes_trial);
+  return may_run ? std::move(kernel) : nullptr;
+}
+
+template <class Candidate>
 std::unique_ptr<Kernel> PlanInFastestType(const Problem& problem, const Threads& threads) {
+  // Elsewhere oneDNN refuses a half type, or emulates it at a greater cost than widening it first.
   if (MultipliesNatively(problem.dtype)) {
-    auto kernel = std::make_unique<Candidate>(problem, problem.dtype, threads);
-    if (*kernel) return kernel;
+    if (auto kernel = PlanIfTrusted<Candidate>(problem, problem.dtype, threads)) return kernel;
   }
-  auto kernel = std::make_unique<Candidate>(problem, DType::kF32, threads);
-  return *kernel ? std::move(kernel) : nullptr;
+  return PlanIfTrusted<Candidate>(problem, DType::kF32, threads);
 }
 
 }  // namespace

@@ -107,7 +107,7 @@ inline void PackFilter(const Threads& threads, const Panels& panels, DType dtype
 inline void UnpackGradient(const Threads& threads, const Panels& panels, DType dtype,
                            const Region& packed, int64_t parts, std::byte* scratch,
                            const Buffers& buffers) {
-  ForPanelPieces(threads.ForBytes(packed.stride * parts), panels, [&](int64_t panel, Range rows) {
+  ForPanelPieces(threads.ForBytes(packed.bytes * parts), panels, [&](int64_t panel, Range rows) {
     const PanelSums sums{packed.in(scratch) + panel * panels.panel_size(), 0, parts,
                          packed.stride / 4};
     JAX_MKL_DISPATCH(PanelLoops, Unpack)(panels, dtype, sums, panel, rows, buffers);

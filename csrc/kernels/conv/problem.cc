@@ -52,6 +52,8 @@ std::array<Axis, 3> ParseAxes(const Call& call, const Array& x, const Array& y, 
     Require(axis.output == (slack < 0 ? 0 : slack / axis.stride + 1), "the window takes ", x,
             " to another size than ", y, " on spatial axis ", i);
     if (axis.taps == 1) axis.dilation = 1;
+    // This also keeps oneDNN from one output column with a stride, where it takes the wrong
+    // distance between rows (pytorch#169688).
     if (axis.output == 1) axis.stride = 1;
     if (!axis.trivial()) *place++ = axis;
   }

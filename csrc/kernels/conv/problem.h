@@ -47,6 +47,12 @@ struct Problem {
   Activation activation;
   bool empty;  // There is nothing to multiply.
 
+  // As the target is named.
+  std::string_view operation() const {
+    return forward()                            ? "conv"
+           : direction == Direction::kInputGrad ? "conv_input_grad"
+                                                : "conv_filter_grad";
+  }
   bool forward() const { return direction == Direction::kForward; }
   bool pointwise() const { return axes[1].trivial() && axes[2].pointwise(); }
   int64_t taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }

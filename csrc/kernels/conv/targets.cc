@@ -103,6 +103,7 @@ void Run(Call& call) {
   call.threads.AtMost(plan->across_instances)
       .For(plan->problem.instances, [&](int64_t instance, int worker) {
         plan->kernel->Run(within, BuffersOf(call, plan->problem, instance), scratch.get(worker));
+        if (!plan->kernel->CanariesIntact(scratch.get(worker))) NoteStrayWrite();
       });
 }
 

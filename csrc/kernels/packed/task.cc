@@ -1,7 +1,5 @@
 #include "kernels/packed/task.h"
 
-#include <oneapi/dnnl/dnnl.h>
-
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -17,9 +15,7 @@ constexpr int64_t kCachedWeightBytes = 640 << 10;
 
 Arithmetic ArithmeticOf(const Problem& problem) {
   if (!problem.quantized) return Arithmetic::kFloat;
-  constexpr int kVnni = dnnl_cpu_isa_avx512_core_vnni;
-  const bool has_vnni = (dnnl_get_effective_cpu_isa() & kVnni) == kVnni;
-  return has_vnni ? Arithmetic::kBytesWithVnni : Arithmetic::kBytes;
+  return HasVnni() ? Arithmetic::kBytesWithVnni : Arithmetic::kBytes;
 }
 
 // Worth it for long runs in small images, where some twentieth of all taps are padding.

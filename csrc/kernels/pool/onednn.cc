@@ -4,6 +4,7 @@
 #include <map>
 
 #include "kernels/pool/tiling.h"
+#include "kernels/pool/trial.h"
 #include "runtime/memory.h"
 
 namespace jax_mkl::pool {
@@ -47,14 +48,14 @@ bool GeometrySuits(const Problem& problem) {
 }
 
 struct Description {
-  Description(const Problem& problem, int64_t images, const std::vector<Axis>& axes)
+  explicit Description(const Problem& problem)
       : algorithm(problem.reduction == Reduction::kMax ? dnnl::algorithm::pooling_max
                   : problem.reduction == Reduction::kMean
                       ? dnnl::algorithm::pooling_avg_exclude_padding
                       : dnnl::algorithm::pooling_avg_include_padding),
-        no_dilation(axes.size(), 0) {
-    dnnl::memory::dims large_dims{images, problem.channels}, small_dims = large_dims;
-    for (const Axis& axis : axes) {
+        no_dilation(problem.spatial_rank, 0) {
+    dnnl::memory::dims large_dims{problem.images, problem.channels}, small_dims = large_dims;
+    for (const Axis& axis : SpatialAxes(problem)) {
       large_dims.push_back(axis.input);
       small_dims.push_back(axis.output);
       window.push_back(axis.window);
@@ -92,18 +93,24 @@ struct Description {
   dnnl::memory::dims window, strides, no_dilation, low, high;
 };
 
-Primitive MakeForward(const Problem& problem, int64_t images, const std::vector<Axis>& axes,
-                      bool with_workspace) {
-  return {Description(problem, images, axes).Forward(with_workspace),
-          {DNNL_ARG_SRC, DNNL_ARG_DST, DNNL_ARG_WORKSPACE}};
+Primitive MakeForward(const Problem& piece, bool with_workspace) {
+  const Primitive primitive(Description(piece).Forward(with_workspace),
+                            {DNNL_ARG_SRC, DNNL_ARG_DST, DNNL_ARG_WORKSPACE},
+                            piece.selects() ? "max_pool" : "avg_pool", piece.dtype, KindsOf(piece));
+  return primitive && MayRunForward(primitive, piece, with_workspace) ? primitive : Primitive();
+}
+
+template <class AnyProblem>
+auto& OuterAxis(AnyProblem& problem) {
+  return problem.spatial_rank == 3   ? problem.depth
+         : problem.spatial_rank == 2 ? problem.height
+                                     : problem.width;
 }
 
 // How many elements one step along the outermost spatial axis covers.
 struct Slabs {
   explicit Slabs(const Problem& problem)
-      : outer(problem.spatial_rank == 3   ? problem.depth
-              : problem.spatial_rank == 2 ? problem.height
-                                          : problem.width),
+      : outer(OuterAxis(problem)),
         input(problem.depth.input * problem.height.input * problem.input_row_size() / outer.input),
         output(problem.depth.output * problem.height.output * problem.output_row_size() /
                outer.output) {}
@@ -137,8 +144,8 @@ bool OneDnnSuitsBackward(const Problem& problem, int threads) {
 }
 
 ForwardPlan PlanForward(const Problem& problem, bool with_workspace) {
-  PlanForThreads(1);  // Each piece runs on one thread.
-  std::vector<Axis> axes = SpatialAxes(problem);
+  const OneDnnThreads planned(1);  // Each piece runs on one thread.
+  Problem piece = problem;
   const Slabs slabs(problem);
   const Axis& outer = slabs.outer;
   const int64_t slabs_per_piece = kPieceBytes / (slabs.input * SizeOf(problem.dtype));
@@ -149,10 +156,12 @@ ForwardPlan PlanForward(const Problem& problem, bool with_workspace) {
     plan.images_per_piece = std::min(slabs_per_piece / outer.input, problem.images);
     band_size = outer.output;
   }
-  if (const int64_t rest = problem.images % plan.images_per_piece) {
-    plan.last_images = MakeForward(problem, rest, axes, with_workspace);
+  piece.images = problem.images % plan.images_per_piece;
+  if (piece.images > 0) {
+    plan.last_images = MakeForward(piece, with_workspace);
     if (!plan.last_images) return {};
   }
+  piece.images = plan.images_per_piece;
 
   constexpr size_t kMostPrimitives = 8;  // Each takes a while to generate.
   std::map<std::array<int64_t, 3>, size_t> known;
@@ -162,13 +171,14 @@ ForwardPlan PlanForward(const Problem& problem, bool with_workspace) {
     const Range inputs{
         std::max<int64_t>(outer.Start(begin), 0),
         whole ? outer.input : std::min(outer.Start(outputs.end - 1) + outer.window, outer.input)};
-    axes[0].input = inputs.size();
-    axes[0].output = outputs.size();
-    axes[0].low = inputs.begin - outer.Start(begin);
+    Axis& band = OuterAxis(piece);
+    band.input = inputs.size();
+    band.output = outputs.size();
+    band.low = inputs.begin - outer.Start(begin);
     const auto [entry, is_new] =
-        known.try_emplace({axes[0].input, axes[0].output, axes[0].low}, known.size());
+        known.try_emplace({band.input, band.output, band.low}, known.size());
     if (is_new) {
-      plan.primitives.push_back(MakeForward(problem, plan.images_per_piece, axes, with_workspace));
+      plan.primitives.push_back(MakeForward(piece, with_workspace));
       if (!plan.primitives.back() || known.size() > kMostPrimitives) return {};
     }
     plan.bands.push_back({inputs, outputs, entry->second});
@@ -217,8 +227,8 @@ void RunForward(const ForwardPlan& plan, const Problem& problem, const Buffers& 
   });
 }
 
-Primitive PlanBackward(const Problem& problem) {
-  const Description it(problem, problem.images, SpatialAxes(problem));
+Primitive PlanBackward(const Problem& problem, const Threads& threads) {
+  const Description it(problem);
   const dnnl::pooling_forward::primitive_desc hint(
       Engine(), dnnl::prop_kind::forward_training, it.algorithm, it.large, it.small, it.strides,
       it.window, it.no_dilation, it.low, it.high, SharedAttributes(), /*allow_empty=*/true);
@@ -226,8 +236,11 @@ Primitive PlanBackward(const Problem& problem) {
   const dnnl::pooling_backward::primitive_desc descriptor(
       Engine(), it.algorithm, it.large, it.small, it.strides, it.window, it.no_dilation, it.low,
       it.high, hint, SharedAttributes(), /*allow_empty=*/true);
-  return {it.IfUsable(descriptor, problem.selects()),
-          {DNNL_ARG_DIFF_SRC, DNNL_ARG_DIFF_DST, DNNL_ARG_WORKSPACE}};
+  const Primitive primitive(it.IfUsable(descriptor, problem.selects()),
+                            {DNNL_ARG_DIFF_SRC, DNNL_ARG_DIFF_DST, DNNL_ARG_WORKSPACE},
+                            problem.selects() ? "max_pool_backward" : "avg_pool_backward",
+                            problem.dtype, KindsOf(problem));
+  return primitive && MayRunBackward(primitive, problem, threads) ? primitive : Primitive();
 }
 
 }  // namespace jax_mkl::pool

@@ -31,7 +31,7 @@ ForwardPlan PlanForward(const Problem& problem, bool with_workspace);
 void RunForward(const ForwardPlan& plan, const Problem& problem, const Buffers& buffers,
                 Bounds bounds, const Threads& threads);
 
-// Empty where oneDNN has no fast kernel.
-Primitive PlanBackward(const Problem& problem);
+// Empty where oneDNN has no fast kernel that may run.
+Primitive PlanBackward(const Problem& problem, const Threads& threads);
 
 }  // namespace jax_mkl::pool

@@ -115,7 +115,7 @@ class Backward {
     if (call.Result(0).size() == 0 || call.Operand(0).size() == 0) return;
     LimitThreads(call, problem_);
     if (!OneDnnSuitsBackward(problem_, call.threads.count())) return;
-    plan_ = call.Plan<Primitive>([&] { return PlanBackward(problem_); });
+    plan_ = call.Plan<Primitive>([&] { return PlanBackward(problem_, call.threads); });
     if (!*plan_) plan_ = nullptr;
   }
 

@@ -5,34 +5,90 @@
 #include "kernels/reorder/pieces.h"
 #include "runtime/onednn.h"
 #include "runtime/target.h"
+#include "runtime/trial.h"
+#include "runtime/trust.h"
 
 namespace jax_mkl::reorder {
 namespace {
 
-// oneDNN rounds int32 through float32, but its generated kernels only move float32's bits. So
-// every type of that size goes as float32. float32 holds the narrower ones exactly.
-dnnl::memory::data_type Carrier(DType dtype) {
-  return ToOneDnn(SizeOf(dtype) == 4 ? DType::kF32 : dtype);
+// oneDNN converts elements to float32 and back. That keeps the bits only of float32 and of bytes,
+// so every type of those sizes goes as one of them, and the others get our own copy.
+DType Carrier(DType dtype) {
+  return SizeOf(dtype) == 4 ? DType::kF32 : SizeOf(dtype) == 1 ? DType::kU8 : DType::kOther;
 }
 
 // Empty where oneDNN has no generated kernel.
-Primitive PlanCopy(const Piece& piece, DType dtype) {
-  const auto type = Carrier(dtype);
-  if (type == dnnl::memory::data_type::undef || piece.steps.size() > DNNL_MAX_NDIMS) return {};
+Primitive MakeCopy(const Piece& piece, DType carrier) {
+  if (carrier == DType::kOther || piece.steps.size() > DNNL_MAX_NDIMS) return {};
+  // For one long, scattering step, oneDNN swaps in a second that does not exist, and divides by its
+  // count. That is while it makes the descriptor, so no trial could come in time.
+  if (piece.steps.size() == 1 && piece.steps[0].to != 1) return {};
   dnnl::memory::dims dims, from, to;
   for (const Step& step : piece.steps) {
     // The generated kernels keep distances in 32 bits.
-    if (step.count * std::max(step.from, step.to) * SizeOf(dtype) > INT32_MAX) return {};
+    if (step.count * std::max(step.from, step.to) * SizeOf(carrier) > INT32_MAX) return {};
     dims.push_back(step.count);
     from.push_back(step.from);
     to.push_back(step.to);
   }
+  const auto type = ToOneDnn(carrier);
   const dnnl::memory::desc source(dims, type, from, true), target(dims, type, to, true);
   if (!source || !target) return {};
   const dnnl::reorder::primitive_desc descriptor(Engine(), source, Engine(), target,
                                                  SharedAttributes(), true);
   if (!descriptor || !std::string_view(descriptor.impl_info_str()).starts_with("jit")) return {};
-  return {descriptor, {DNNL_ARG_FROM, DNNL_ARG_TO}};
+  return {descriptor, {DNNL_ARG_FROM, DNNL_ARG_TO}, "reorder", carrier};
+}
+
+// How many elements a piece reaches over, in its source or in its target.
+int64_t Span(const Piece& piece, int64_t Step::* side) {
+  int64_t span = 1;
+  for (const Step& step : piece.steps) span += (step.count - 1) * step.*side;
+  return span;
+}
+
+// With the same distances, but fewer of the longest steps.
+Piece SmallPieceLike(const Piece& piece) {
+  constexpr int64_t kSmallSpan = 1 << 18;
+  Piece small{0, 0, piece.steps};
+  for (Step& step : small.steps) {
+    // A count that a transposition takes in blocks keeps its remainder.
+    const bool innermost = std::min(step.from, step.to) == 1;
+    const int64_t fitting = kSmallSpan / std::max(step.from, step.to);
+    step.count = Shortened(step.count, std::max<int64_t>(fitting, 2), innermost ? 32 : 1);
+  }
+  return small;
+}
+
+bool PassesTrial(const Primitive& primitive, const Piece& piece, const Threads& threads) {
+  const int64_t size = SizeOf(primitive.usage().dtype);
+  const int64_t read = Span(piece, &Step::from), written = Span(piece, &Step::to);
+  if (std::max(read, written) > kLargestTrial) return false;
+  Trial trial;
+  const std::byte* source = trial.RandomBytes(read * size);
+  std::byte *const expected = trial.Poisoned(written * size), *const found =
+                                                                  trial.Poisoned(written * size);
+  CopyPiece({0, 0, piece.steps}, size, source, expected, threads);
+  primitive.Run(threads, {{DNNL_ARG_FROM, source}, {DNNL_ARG_TO, found}});
+  return trial.intact() && Agree(DType::kU8, found, expected, written * size);
+}
+
+// Empty where oneDNN has no generated kernel that may run.
+Primitive PlanCopy(const Piece& piece, DType dtype, const Threads& threads) {
+  const Primitive primitive = MakeCopy(piece, Carrier(dtype));
+  if (!primitive) return {};
+  const Piece small = SmallPieceLike(piece);
+  std::vector<int64_t> numbers = {threads.count()};
+  for (const Step& step : small.steps)
+    numbers.insert(numbers.end(), {step.count, step.from, step.to});
+  // Until 3.8.1 this one took a view with gaps for a dense array (oneDNN#3280).
+  const bool known_fault = OneDnnMinorVersion() < 9 && primitive.name().starts_with("jit_direct");
+  const bool may_run = MayRun(primitive.usage(), known_fault, numbers, [&] {
+    const Primitive like = MakeCopy(small, Carrier(dtype));
+    return like && like.name() == primitive.name() ? PassesTrial(like, small, threads)
+                                                   : PassesTrial(primitive, piece, threads);
+  });
+  return may_run ? primitive : Primitive();
 }
 
 struct Plan {
@@ -48,7 +104,7 @@ class Reorder {
     plan_ = call.Plan<Plan>([&] {
       Plan plan{CutIntoPieces(call), {}};
       for (const Piece& piece : plan.pieces.copies) {
-        plan.primitives.push_back(PlanCopy(piece, call.Result(0).dtype));
+        plan.primitives.push_back(PlanCopy(piece, call.Result(0).dtype, call.threads));
       }
       return plan;
     });

@@ -59,7 +59,7 @@ class FilterGrad final : public conv::Kernel {
     threads.For(parts_ * sums_count(),
                 [&](int64_t task, int worker) { RunTask(task, buffers, scratch, worker); });
     const auto add_parts = [&](const conv::Region& parts, int64_t size, void* to) {
-      threads.ForBytes(parts.stride * parts_)
+      threads.ForBytes(parts.bytes * parts_)
           .For(CeilDiv(size, kAddedAtOnce), [&](int64_t piece, int) {
             JAX_MKL_DISPATCH(FilterLoops, AddParts)
             (parts.in(scratch), parts_, parts.stride / 4, Range::Piece(size, kAddedAtOnce, piece),

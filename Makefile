@@ -5,7 +5,7 @@ PYTHON ?= python3
 JAX ?=
 newest := $(filter newest,$(JAX))
 VENV ?= .venv$(if $(newest),-newest)
-# Passed on to pytest, the demo, the benchmarks or the notebooks.
+# Passed on to pytest, the demo, the sweep, the benchmarks or the notebooks.
 ARGS ?=
 
 python := $(VENV)/bin/python
@@ -25,7 +25,7 @@ native_inputs := CMakeLists.txt pyproject.toml jax_mkl/_version.py $(shell find 
 	$(shell find build_support -type f -not -name '*.pyc' -not -name constraints.txt)
 
 .PHONY: test demo bench bench-peers notebooks notebooks-short stress lint install wheel clean
-.PHONY: sanitize sanitize-short
+.PHONY: sanitize sanitize-short sweep
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -48,6 +48,9 @@ notebooks: $(VENV)/.extra-notebooks install
 
 notebooks-short: $(VENV)/.extra-notebooks install
 	$(with_venv) $(python) notebooks/run.py --short $(ARGS)
+
+sweep: install
+	$(python) -m jax_mkl.sweep $(ARGS)
 
 stress: $(VENV)/.extra-test install sanitize
 	JAX_MKL_STRESS=1 $(python) -m pytest -s tests/scale/test_stress.py

@@ -1,8 +1,6 @@
-"""Convolution in NumPy's float64, tap by tap, and random problems to try it on."""
+"""Random convolutions, and what to compare them with: NumPy's float64, or stock JAX."""
 
-import itertools
 from contextlib import contextmanager
-from dataclasses import dataclass
 from unittest import mock
 
 import jax
@@ -12,6 +10,7 @@ from hypothesis import strategies as st
 
 import jax_mkl
 from jax_mkl.ops.conv import costs
+from jax_mkl.sweep.oracles.conv import Convolution
 
 TOLERANCES = {"float32": 2e-5, "float64": 1e-12, "bfloat16": 2**-7, "float16": 2**-10}
 DIRECT_METHODS = [method for method in costs.Method if method is not costs.Method.WINOGRAD]
@@ -74,67 +73,10 @@ def forced(method):
         yield
 
 
-@dataclass(frozen=True)
-class Case:
-    """A channels-last problem. Channels are those of one group."""
-
-    batch: int
-    spatial: tuple
-    window: tuple
-    inputs: int
-    outputs: int
-    groups: int = 1
-    strides: tuple | int = 1
-    dilation: tuple | int = 1
-    padding: tuple | int = 0
-    dtype: str = "float32"
-
-    @property
-    def options(self):
-        rank = len(self.spatial)
-        return {
-            "strides": tuple(np.broadcast_to(self.strides, rank).tolist()),
-            "dilation": tuple(np.broadcast_to(self.dilation, rank).tolist()),
-            "padding": tuple(map(tuple, np.broadcast_to(self.padding, (rank, 2)).tolist())),
-            "groups": self.groups,
-        }
-
-    def positions(self):
-        """For each axis, the input position of every output position and tap."""
-        *per_axis, _ = self.options.values()
-        for size, taps, stride, gap, (low, high) in zip(
-            self.spatial, self.window, *per_axis, strict=True
-        ):
-            starts = np.arange(-low, size + high - (taps - 1) * gap, stride)
-            yield starts[:, None] + gap * np.arange(taps)
-
+class Case(Convolution):
     def arrays(self):
         """x, w and a cotangent."""
-        shapes = [
-            (self.batch, *self.spatial, self.groups * self.inputs),
-            (*self.window, self.inputs, self.groups * self.outputs),
-            (self.batch, *map(len, self.positions()), self.groups * self.outputs),
-        ]
-        return [random(shape, seed, self.dtype) for seed, shape in enumerate(shapes)]
-
-    def expected(self, x, w, dy):
-        """y, dx and dw."""
-        x, w, dy = (
-            array.astype(np.float64).reshape(*array.shape[:-1], self.groups, channels)
-            for array, channels in ((x, self.inputs), (w, self.outputs), (dy, self.outputs))
-        )
-        y, dx, dw = map(np.zeros_like, (dy, x, w))
-        positions = list(self.positions())
-        for tap in itertools.product(*map(range, self.window)):
-            read = [axis[:, index] for axis, index in zip(positions, tap, strict=True)]
-            inside = [(at >= 0) & (at < size) for at, size in zip(read, self.spatial, strict=True)]
-            at_y = (slice(None), *np.ix_(*inside))
-            at_x = (slice(None), *np.ix_(*(at[ok] for at, ok in zip(read, inside, strict=True))))
-            xs, dys, pixels = x[at_x], dy[at_y], "nabc"[: len(tap) + 1]
-            y[at_y] += np.einsum("...gi,igo->...go", xs, w[tap])
-            dx[at_x] += np.einsum("...go,igo->...gi", dys, w[tap])
-            dw[tap] = np.einsum(f"{pixels}gi,{pixels}go->igo", xs, dys)
-        return [a.reshape(*a.shape[:-2], a.shape[-2] * a.shape[-1]) for a in (y, dx, dw)]
+        return [random(shape, seed, self.dtype) for seed, shape in enumerate(self.shapes)]
 
 
 @st.composite

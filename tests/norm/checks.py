@@ -3,8 +3,8 @@
 import numpy as np
 
 import jax_mkl
-from tests.norm import oracle
-from tests.norm.oracle import assert_close, normal, with_gradients
+from jax_mkl.sweep.oracles import norm as oracle
+from tests.norm.support import assert_close, normal, with_gradients
 from tests.support import run
 
 # Large enough that a channel of two or three close values is still well conditioned.

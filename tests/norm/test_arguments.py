@@ -10,8 +10,8 @@ import pytest
 
 import jax_mkl
 from jax_mkl import batch_norm, group_norm, layer_norm, rms_norm, softmax
-from tests.norm import oracle
-from tests.norm.oracle import assert_close, normal, with_gradients
+from jax_mkl.sweep.oracles import norm as oracle
+from tests.norm.support import assert_close, normal, with_gradients
 
 X = normal(0, (2, 3, 4))
 

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import jax_mkl
-from tests.norm import oracle
+from jax_mkl.sweep.oracles import norm as oracle
+from jax_mkl.sweep.oracles.norm import wide
 from tests.norm.checks import check_row_norm
-from tests.norm.oracle import assert_close, normal, wide, with_gradients
+from tests.norm.support import assert_close, normal, with_gradients
 from tests.support import run
 
 NAN, INF = np.nan, np.inf

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_mkl
-from tests.norm.oracle import assert_close, normal, with_gradients
+from tests.norm.support import assert_close, normal, with_gradients
 from tests.support import custom_calls, targets_in
 
 pytestmark = pytest.mark.usefixtures("onednn")

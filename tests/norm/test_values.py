@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_mkl
+from jax_mkl.sweep.oracles.norm import ACTIVATIONS
 from tests.norm.checks import check_batch_norm, check_group_norm, check_row_norm, check_softmax
-from tests.norm.oracle import ACTIVATIONS
 
 dtypes = st.sampled_from(["float32", "float32", "bfloat16", "float16"])
 activations = st.sampled_from(list(ACTIVATIONS))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_mkl
-from tests.pool import oracle
+from jax_mkl.sweep.oracles import pool as oracle
 from tests.support import run
 
 FLOATS = ["float32", "bfloat16", "float16"]
@@ -20,6 +20,13 @@ POOLS = ["max_pool", "min_pool", "avg_pool", "l2_pool"]
 _KERNELS = pytest.param("onednn", marks=pytest.mark.kernel)
 each_backend = pytest.mark.parametrize("backend", ["auto", _KERNELS, "xla"], indirect=True)
 each_route = pytest.mark.parametrize("backend", [_KERNELS, "xla"], indirect=True)
+
+
+def rounding_error(dtype):
+    """One unit in the last place of a narrow type; some tens of them for a sum in a wide one."""
+    return {"float64": 1e-13, "float32": 3e-6}.get(
+        np.dtype(dtype).name, float(ml_dtypes.finfo(dtype).eps)
+    )
 
 
 def sample(shape, dtype="float32", kind="normal", seed=0):
@@ -60,7 +67,7 @@ def assert_close(actual, expected, dtype="float32", what=""):
     actual, expected = np.asarray(actual), np.asarray(expected, np.float64)
     assert (actual.shape, actual.dtype) == (expected.shape, jnp.dtype(dtype)), what
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-    error = oracle.rounding_error(dtype) * scale
+    error = rounding_error(dtype) * scale
     np.testing.assert_allclose(actual.astype(np.float64), expected, 0, error, err_msg=what)
 
 
@@ -97,7 +104,7 @@ class Problem:
 
     def _settled(self):
         """Where rounding cannot move a result across a clamp's bound."""
-        y, margin = self.expected.unclamped, 8 * oracle.rounding_error(self.x.dtype)
+        y, margin = self.expected.unclamped, 8 * rounding_error(self.x.dtype)
         near = np.zeros(y.shape, bool)
         if self.expected.bounds and not self.selects:
             for bound in filter(np.isfinite, self.expected.bounds):

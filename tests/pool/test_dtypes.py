@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_mkl
-from tests.pool import oracle
+from jax_mkl.sweep.oracles import pool as oracle
 from tests.pool.checks import (
     POOLS,
     Problem,

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jax_mkl
-from tests.pool import oracle
+from jax_mkl.sweep.oracles import pool as oracle
 from tests.pool import strategies as some
 from tests.pool.checks import (
     FLOATS,

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_mkl
-from tests.pool import oracle
+from jax_mkl.sweep.oracles import pool as oracle
 from tests.pool.checks import Problem, assert_close, assert_same, sample, value_and_vjp
 from tests.support import run, targets_in
 

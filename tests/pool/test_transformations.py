@@ -11,7 +11,7 @@ from jax import lax
 from jax.test_util import check_grads
 
 import jax_mkl
-from tests.pool import oracle
+from jax_mkl.sweep.oracles import pool as oracle
 from tests.pool.checks import POOLS, Problem, assert_close, assert_same, sample, value_and_vjp
 from tests.support import custom_calls, run
 

@@ -1,15 +1,18 @@
-"""The norms and their gradients in float64 NumPy."""
+"""The norms, softmax and their gradients."""
 
-import jax
-import jax.numpy as jnp
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
+Axes = tuple[int, ...]
 
-def _sigmoid(z):
+
+def _sigmoid(z: np.ndarray) -> np.ndarray:
     return 0.5 + 0.5 * np.tanh(z / 2)
 
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[Any, Callable[[np.ndarray], np.ndarray]] = {
     None: lambda z: z,
     "relu": lambda z: np.maximum(z, 0),
     "relu6": lambda z: np.clip(z, 0, 6),
@@ -24,49 +27,34 @@ ACTIVATIONS = {
 }
 _KINKS = (-3, -0.5, 0, 1, 3, 6)
 
-# As a fraction of the largest magnitude in a result.
-TOLERANCES = {"float64": 1e-8, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 
-
-def normal(seed, shape, dtype="float32", mean=0.0, spread=1.0):
-    values = np.random.default_rng(seed).standard_normal(shape) * spread + mean
-    return np.asarray(values).astype(jnp.dtype(dtype))
-
-
-def wide(array):
+def wide(array: Any) -> np.ndarray:
     return np.asarray(array).astype(np.float64)
 
 
-def assert_close(actual, expected, dtype="float32", floor=1.0):
-    """NaN and infinities must be in the same places."""
-    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        got, want = wide(got), wide(want)
-        assert got.shape == want.shape
-        size = np.abs(want[np.isfinite(want)]).max(initial=floor)
-        np.testing.assert_allclose(got, want, rtol=0, atol=TOLERANCES[dtype] * size)
-
-
-def with_gradients(function):
-    def both(cotangents, *args):
-        results, pullback = jax.vjp(function, *args)
-        return results, pullback(cotangents)
-
-    return both
-
-
-def _sum_like(values, array):
+def _sum_like(values: np.ndarray, array: np.ndarray) -> np.ndarray:
     axes = tuple(axis for axis, size in enumerate(np.shape(array)) if size == 1)
     return values.sum(axes, keepdims=True)
 
 
 class Norm:
-    """Every array has the rank of `x`."""
+    """Every array has the rank of ``x``. ``given`` is a mean and a variance to use."""
 
     def __init__(
-        self, x, axes, scale, bias, *, epsilon, residual=0, activation=None, given=None, rms=False
-    ):
+        self,
+        x: np.ndarray,
+        axes: Axes,
+        scale: Any,
+        bias: Any,
+        *,
+        epsilon: float,
+        residual: Any = 0,
+        activation: Any = None,
+        given: Any = None,
+        rms: bool = False,
+    ) -> None:
         x, self.scale, self.axes, self.given, self.rms = wide(x), wide(scale), axes, given, rms
-        self.mean = 0 if rms else wide(given[0]) if given else x.mean(axes, keepdims=True)
+        self.mean = wide(0 if rms else given[0] if given else x.mean(axes, keepdims=True))
         self.centred = x - self.mean
         self.var = wide(given[1]) if given else (self.centred**2).mean(axes, keepdims=True)
         self.inverse = (self.var + epsilon) ** -0.5
@@ -74,12 +62,12 @@ class Norm:
         self.activation = ACTIVATIONS[activation]
         self.y = self.activation(self.z)
 
-    def cotangent(self, dtype):
+    def cotangent(self, dtype: Any) -> np.ndarray:
         """Random, but zero where rounding could put an element on either side of a kink."""
         safe = np.all([np.abs(self.z - kink) > 1e-3 for kink in _KINKS], axis=0)
-        return (normal(99, self.z.shape) * safe).astype(jnp.dtype(dtype))
+        return np.asarray(np.random.default_rng(99).standard_normal(self.z.shape) * safe, dtype)
 
-    def gradients(self, dy, dmean=0, dvar=0):
+    def gradients(self, dy: np.ndarray, dmean: Any = 0, dvar: Any = 0) -> dict[str, np.ndarray]:
         slope = (self.activation(self.z + 1e-5) - self.activation(self.z - 1e-5)) / 2e-5
         g = wide(dy) * slope
         dx = g * self.scale * self.inverse
@@ -98,7 +86,7 @@ class Norm:
         }
 
 
-def softmax(x, axes, dy):
+def softmax(x: np.ndarray, axes: Axes, dy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The result and the gradient."""
     powers = np.exp(wide(x) - wide(x).max(axes, keepdims=True))
     y = powers / powers.sum(axes, keepdims=True)

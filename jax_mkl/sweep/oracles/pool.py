@@ -1,27 +1,36 @@
-"""Pooling in NumPy, from a table of each window's members. It shares no code with jax_mkl."""
+"""Pooling, from a table of each window's members."""
 
 import itertools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-import ml_dtypes
 import numpy as np
+
+Array = np.ndarray
+Shape = tuple[int, ...]
 
 # Members that are not elements of the input. The overhang is what ceil mode adds.
 PADDING, OVERHANG = -1, -2
 
-CLAMPS = {"relu": (0, math.inf), "relu6": (0, 6), "relu_n1_to_1": (-1, 1), None: None}
+CLAMPS: dict[Any, Any] = {
+    "relu": (0, math.inf),
+    "relu6": (0, 6),
+    "relu_n1_to_1": (-1, 1),
+    None: None,
+}
 
 
-def is_float(dtype):
+def is_float(dtype: Any) -> bool:
     return "float" in np.dtype(dtype).name
 
 
-def bounds_of(activation):
+def bounds_of(activation: Any) -> Any:
     return CLAMPS.get(activation, activation)
 
 
-def pads_of(padding, size, extent, stride):
+def pads_of(padding: Any, size: int, extent: int, stride: int) -> Shape:
     """One axis's (low, high), from a name, an int or a pair."""
     if not isinstance(padding, str):
         return tuple(np.broadcast_to(padding, 2).tolist())
@@ -30,7 +39,9 @@ def pads_of(padding, size, extent, stride):
     return {"VALID": (0, 0), "SAME": (less, more), "SAME_LOWER": (more, less)}[padding.upper()]
 
 
-def sliding_members(size, window, stride, padding, dilation, ceil_mode):
+def sliding_members(
+    size: int, window: int, stride: int, padding: Any, dilation: int, ceil_mode: bool
+) -> Array:
     extent = (window - 1) * dilation + 1
     low, high = pads_of(padding, size, extent, stride)
     count = (math.ceil if ceil_mode else math.floor)((size + low + high - extent) / stride) + 1
@@ -40,24 +51,24 @@ def sliding_members(size, window, stride, padding, dilation, ceil_mode):
     return np.select([at >= size + high, (at < 0) | (at >= size)], [OVERHANG, PADDING], at)
 
 
-def adaptive_members(size, count):
+def adaptive_members(size: int, count: int) -> Array:
     edges = np.arange(count + 1) * size
     starts, stops = edges[:-1] // count, -(-edges[1:] // count)
     at = starts[:, None] + np.arange((stops - starts).max())
     return np.where(at < stops[:, None], at, OVERHANG)
 
 
-def spatial_of(shape, rank, channels_last):
+def spatial_of(shape: Shape, rank: int, channels_last: bool) -> Shape:
     return shape[-rank - 1 : -1] if channels_last else shape[-rank:]
 
 
-def to_rows(array, rank, channels_last):
+def to_rows(array: Array, rank: int, channels_last: bool) -> Array:
     """One row for each image and channel."""
     array = np.moveaxis(array, -1, -rank - 1) if channels_last else np.asarray(array)
     return array.reshape(math.prod(array.shape[:-rank]), math.prod(array.shape[-rank:]))
 
 
-def from_rows(rows, like, spatial, channels_last):
+def from_rows(rows: Array, like: Shape, spatial: Shape, channels_last: bool) -> Array:
     """An array with the batch axes and channels of the shape `like`."""
     rank = len(spatial)
     if not channels_last:
@@ -68,7 +79,7 @@ def from_rows(rows, like, spatial, channels_last):
 class Windows:
     """`members[o, k]` is the row-major position in the input of member k of window o."""
 
-    def __init__(self, shape, axes, channels_last):
+    def __init__(self, shape: Shape, axes: Sequence[Array], channels_last: bool) -> None:
         self.shape, self.rank, self.channels_last = tuple(shape), len(axes), channels_last
         self.spatial = spatial_of(self.shape, self.rank, channels_last)
         self.pooled_spatial = tuple(len(axis) for axis in axes)
@@ -83,14 +94,14 @@ class Windows:
     @classmethod
     def sliding(
         cls,
-        shape,
-        window_shape,
-        strides=None,
-        padding="VALID",
-        dilation=1,
-        ceil_mode=False,
-        data_format="channels_last",
-    ):
+        shape: Shape,
+        window_shape: Shape,
+        strides: Any = None,
+        padding: Any = "VALID",
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+        data_format: str = "channels_last",
+    ) -> "Windows":
         rank, last = len(window_shape), data_format == "channels_last"
         axes = zip(
             spatial_of(shape, rank, last),
@@ -104,29 +115,31 @@ class Windows:
         return cls(shape, list(itertools.starmap(sliding_members, axes)), last)
 
     @classmethod
-    def adaptive(cls, shape, output_size, data_format="channels_last"):
+    def adaptive(
+        cls, shape: Shape, output_size: Shape, data_format: str = "channels_last"
+    ) -> "Windows":
         last = data_format == "channels_last"
         axes = zip(spatial_of(shape, len(output_size), last), output_size, strict=True)
         return cls(shape, list(itertools.starmap(adaptive_members, axes)), last)
 
     @property
-    def pooled_shape(self):
+    def pooled_shape(self) -> Shape:
         if self.channels_last:
             return (*self.shape[: -self.rank - 1], *self.pooled_spatial, self.shape[-1])
         return (*self.shape[: -self.rank], *self.pooled_spatial)
 
-    def rows(self, array):
+    def rows(self, array: Array) -> Array:
         return to_rows(array, self.rank, self.channels_last)
 
-    def pooled(self, rows):
+    def pooled(self, rows: Array) -> Array:
         return from_rows(rows, self.shape, self.pooled_spatial, self.channels_last)
 
-    def gather(self, x, fill=0):
+    def gather(self, x: Array, fill: Any = 0) -> Array:
         """Indexed by row, window and member. Floats are widened to float64."""
         rows = self.rows(x.astype(np.float64) if is_float(x.dtype) else x)
         return np.pad(rows, [(0, 0), (0, 2)], constant_values=fill)[:, self.members]
 
-    def scatter_add(self, terms):
+    def scatter_add(self, terms: Array) -> Array:
         totals = np.zeros((len(terms), math.prod(self.spatial)))
         for member, real, term in zip(self.members.T, self.real.T, terms.T, strict=True):
             np.add.at(totals.T, member[real], term[real])
@@ -140,26 +153,26 @@ class Pooled:
     windows: Windows
     unclamped: np.ndarray
     slopes: np.ndarray
-    bounds: tuple | None
+    bounds: tuple[float, float] | None
 
     @property
-    def y(self):
+    def y(self) -> Array:
         y = self.unclamped
         return self.windows.pooled(np.clip(y, *self.bounds) if self.bounds else y)
 
     @property
-    def passes(self):
+    def passes(self) -> Array:
         if not self.bounds:
             return np.ones(self.unclamped.shape, bool)
         low, high = self.bounds
         above = (self.unclamped > low) | (low == -math.inf)
         return above & ((self.unclamped < high) | (high == math.inf))
 
-    def tangent(self, t):
+    def tangent(self, t: Array) -> Array:
         terms = np.where(self.windows.real, self.slopes, 0) * self.windows.gather(t)
         return self.windows.pooled(np.where(self.passes, terms.sum(-1), 0))
 
-    def gradient(self, dy):
+    def gradient(self, dy: Array) -> Array:
         dy = np.where(self.passes, self.windows.rows(dy.astype(np.float64)), 0)
         return self.windows.scatter_add(self.slopes * dy[..., None])
 
@@ -169,23 +182,25 @@ class Selected(Pooled):
     offsets: np.ndarray
 
     @property
-    def argmax(self):
+    def argmax(self) -> Array:
         winners = self.windows.members[np.arange(self.offsets.shape[1]), self.offsets]
         return self.windows.pooled(np.where(self.offsets < 0, -1, winners)).astype(np.int32)
 
     @property
-    def workspace(self):
+    def workspace(self) -> Array:
         dtype = np.uint8 if self.windows.members.shape[1] < 256 else np.int32
         return self.windows.pooled(np.where(self.passes, self.offsets, -1)).astype(dtype)
 
 
-def limits(dtype):
+def limits(dtype: Any) -> tuple[Any, Any]:
     if is_float(dtype):
         return -math.inf, math.inf
     return (False, True) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
-def _select(windows, x, activation, reduce, identity):
+def _select(
+    windows: Windows, x: Array, activation: Any, reduce: Callable[..., Array], identity: Any
+) -> Selected:
     values = windows.gather(x, identity)
     best = reduce(values, axis=-1)
     # The best is NaN if any member is, and then only the NaNs are candidates.
@@ -195,16 +210,18 @@ def _select(windows, x, activation, reduce, identity):
     return Selected(windows, best, slopes, bounds_of(activation), offsets)
 
 
-def max_pool(windows, x, activation=None):
+def max_pool(windows: Windows, x: Array, activation: Any = None) -> Selected:
     return _select(windows, x, activation, np.max, limits(x.dtype)[0])
 
 
-def min_pool(windows, x, activation=None):
+def min_pool(windows: Windows, x: Array, activation: Any = None) -> Selected:
     return _select(windows, x, activation, np.min, limits(x.dtype)[1])
 
 
 @np.errstate(all="ignore")
-def avg_pool(windows, x, activation=None, count_include_pad=True):
+def avg_pool(
+    windows: Windows, x: Array, activation: Any = None, count_include_pad: bool = True
+) -> Pooled:
     counts = (windows.members >= (PADDING if count_include_pad else 0)).sum(-1)
     values = windows.gather(x.astype(np.float64))
     y = values.sum(-1) / counts
@@ -215,7 +232,7 @@ def avg_pool(windows, x, activation=None, count_include_pad=True):
 
 
 @np.errstate(all="ignore")
-def l2_pool(windows, x, activation=None):
+def l2_pool(windows: Windows, x: Array, activation: Any = None) -> Pooled:
     counts = windows.real.sum(-1)
     values = windows.gather(x.astype(np.float64))
     y = np.sqrt(np.square(values).sum(-1) / counts)
@@ -223,7 +240,9 @@ def l2_pool(windows, x, activation=None):
     return Pooled(windows, y, slopes, bounds_of(activation))
 
 
-def max_unpool(y, indices, spatial, channels_last, dz):
+def max_unpool(
+    y: Array, indices: Array, spatial: Shape, channels_last: bool, dz: Array
+) -> tuple[Array, Array]:
     """The result, and the gradient by `y` for the cotangent `dz`."""
     rank = len(spatial)
     values, places, cotangents = (to_rows(a, rank, channels_last) for a in (y, indices, dz))
@@ -236,11 +255,4 @@ def max_unpool(y, indices, spatial, channels_last, dz):
     return (
         from_rows(z, y.shape, spatial, channels_last),
         from_rows(dy, y.shape, spatial_of(y.shape, rank, channels_last), channels_last),
-    )
-
-
-def rounding_error(dtype):
-    """One unit in the last place of a narrow type; some tens of them for a sum in a wide one."""
-    return {"float64": 1e-13, "float32": 3e-6}.get(
-        np.dtype(dtype).name, float(ml_dtypes.finfo(dtype).eps)
     )

@@ -1,0 +1,215 @@
+"""Random convolutions: on each kind of kernel, through the public function, and packed."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+import jax_mkl
+from jax_mkl.core.activation import parse_activation
+from jax_mkl.core.custom_call import CustomCall, like
+from jax_mkl.core.window import Window
+from jax_mkl.ops.conv.costs import Direction, Method
+from jax_mkl.sweep import draws
+from jax_mkl.sweep.draws import chance, pick
+from jax_mkl.sweep.experiment import Case, Expected, Experiment
+from jax_mkl.sweep.oracles.conv import Convolution
+from jax_mkl.sweep.oracles.norm import ACTIVATIONS, wide
+
+_MOST_MULTIPLICATIONS = 1.2e8
+_MOST_ELEMENTS = 2.5e6
+
+
+def draw(random: np.random.Generator, scale: float) -> Case:
+    """``scale`` shrinks the largest problems."""
+    problem = _draw_problem(random, scale)
+    activation = pick(random, [None] * 8 + list(ACTIVATIONS))
+    if chance(random, 0.75):
+        return EveryMethod(problem, chance(random, 0.25), chance(random, 0.5), activation)
+    if chance(random, 0.5):
+        return Routed(problem, chance(random, 0.3))
+    return Packed(replace(problem, dtype=pick(random, ("float32", "int8", "uint8"))))
+
+
+def _draw_problem(random: np.random.Generator, scale: float) -> Convolution:
+    channels = draws.THIN_CHANNELS if chance(random, 0.25) else draws.CHANNELS
+    inputs, outputs, groups = pick(random, channels), pick(random, channels), 1
+    if chance(random, 0.15):
+        inputs, outputs, groups = 1, pick(random, (1, 1, 1, 2)), pick(random, draws.CHANNELS)
+    elif chance(random, 0.15):
+        inputs, outputs = (pick(random, (*draws.THIN_CHANNELS, 8, 16, 32, 33)) for _ in range(2))
+        groups = pick(random, (2, 2, 3, 4, 8))
+    taps = [1] if chance(random, 0.25) else [1, 2, 3, 3, 3, 3, 4, 5, 7, 11, 17]
+    dtype = pick(random, draws.FLOATS)
+    while True:
+        geometry = asdict(draws.sliding(random, taps, dilated=0.15))
+        one = Convolution(1, inputs=inputs, outputs=outputs, groups=groups, dtype=dtype, **geometry)
+        x, w, y = map(math.prod, one.shapes)
+        # The oracle passes over the activations once for each tap.
+        elements = max(x + y, (x + y) * math.prod(one.window) / 6)
+        fitting = min(
+            _MOST_MULTIPLICATIONS / (y / (groups * outputs) * w), _MOST_ELEMENTS / elements
+        )
+        if fitting * scale >= 1:
+            break
+        taps = taps[: max(len(taps) - 1, 1)]
+    # Only large problems are shared among many threads.
+    most = min(int(fitting * scale), 512)
+    return replace(one, batch=min(most, pick(random, (1, 2, 3, 5, most, most // 3 + 1))))
+
+
+@dataclass(frozen=True)
+class _Solved:
+    """Random operands of a problem, and its results in every direction."""
+
+    x: np.ndarray
+    w: np.ndarray
+    dy: np.ndarray
+    bias: np.ndarray
+    y: np.ndarray
+    dx: np.ndarray
+    dw: Expected
+    dbias: Expected
+
+    @staticmethod
+    def of(problem: Convolution, filter_first: bool, random: np.random.Generator) -> "_Solved":
+        x, w, dy = (draws.uniform(random, shape, problem.dtype) for shape in problem.shapes)
+        # Sums of about 1 neither saturate the activations nor hide their rounding in them.
+        terms = math.prod(problem.window) * max(problem.inputs, problem.outputs)
+        w = (w * (3 / math.sqrt(terms))).astype(problem.dtype)
+        y, dx, dw = problem.expected(x, w, dy)
+        if filter_first:
+            w, dw = (np.moveaxis(array, (-1, -2), (0, 1)) for array in (w, dw))
+        pixels = wide(dy).reshape(-1, dy.shape[-1])
+        size = math.sqrt(len(pixels))
+        bias = draws.uniform(random, dy.shape[-1:], problem.dtype)
+        return _Solved(
+            x, w, dy, bias, y, dx, Expected(dw, size=size), Expected(pixels.sum(0), size=size)
+        )
+
+
+@dataclass(frozen=True)
+class EveryMethod:
+    """The three targets with each method, whatever routing prefers: a stored program may ask."""
+
+    problem: Convolution
+    filter_first: bool = False
+    bias: bool = False
+    activation: Any = None  # It comes with a residual.
+
+    def experiment(self, random: np.random.Generator) -> Experiment:
+        it = _Solved.of(self.problem, self.filter_first, random)
+        y = it.y + wide(it.bias) * self.bias + wide(it.dy) * bool(self.activation)
+        expected = {
+            "y": Expected(ACTIVATIONS[self.activation](y), examples=0),
+            "dx": Expected(it.dx, examples=0),
+            "dw": it.dw,
+            **({"dbias": it.dbias} if self.bias else {}),
+        }
+
+        def every_method(*operands: jax.Array) -> dict[str, jax.Array]:
+            return {
+                f"{name} by {method.name}": result
+                for method in self._methods()
+                for name, result in zip(expected, self._directions(method, *operands), strict=True)
+            }
+
+        named = {f"{k} by {m.name}": v for m in self._methods() for k, v in expected.items()}
+        return Experiment(every_method, [it.x, it.w, it.dy, it.bias], named, {0: 0, 2: 0})
+
+    def _methods(self) -> list[Method]:
+        """Without those that could only repeat the matrix products."""
+        problem = self.problem
+        thin = max(problem.inputs, problem.outputs) <= 16
+        tiled = problem.window[-2:] == (3, 3) and problem.groups == 1
+        return [
+            Method.ONEDNN,
+            Method.MATMUL,
+            *[Method.CHANNELWISE] * thin,
+            *[Method.WINOGRAD] * tiled,
+        ]
+
+    def _directions(
+        self, method: Method, x: jax.Array, w: jax.Array, dy: jax.Array, bias: jax.Array
+    ) -> list[jax.Array]:
+        options = self.problem.options
+        window = Window(
+            self.problem.window, options["strides"], options["dilation"], options["padding"]
+        )
+
+        def call(
+            direction: Direction, results: list[jax.Array], bias: bool, activation: Any = None
+        ) -> CustomCall:
+            attributes = {
+                **window.attributes(),
+                **parse_activation("sweep", activation, x.dtype).attributes(),
+                "groups": self.problem.groups,
+                "filter_first": self.filter_first,
+                "method": int(method),
+                "bias": bias,
+                "residual": bool(activation),
+            }
+            return CustomCall(f"jax_mkl_{direction}", list(map(like, results)), attributes)
+
+        biases, residuals = [bias] * self.bias, [dy] * bool(self.activation)
+        return [
+            *call(Direction.FORWARD, [dy], self.bias, self.activation)(x, w, *biases, *residuals),
+            *call(Direction.INPUT_GRAD, [x], False)(dy, w),
+            *call(Direction.FILTER_GRAD, [w, *biases], self.bias)(x, dy),
+        ]
+
+
+@dataclass(frozen=True)
+class Routed:
+    """``conv`` and its gradients, as a user gets them."""
+
+    problem: Convolution
+    channels_first: bool = False
+
+    def experiment(self, random: np.random.Generator) -> Experiment:
+        it = _Solved.of(self.problem, self.channels_first, random)
+        data_format = "channels_first" if self.channels_first else "channels_last"
+
+        def laid_out(array: np.ndarray) -> np.ndarray:
+            return np.moveaxis(array, -1, 1) if self.channels_first else array
+
+        def layer(x: jax.Array, w: jax.Array, bias: jax.Array) -> jax.Array:
+            return jax_mkl.conv(x, w, bias, **self.problem.options, data_format=data_format)
+
+        expected = {
+            "y": Expected(laid_out(it.y + wide(it.bias)), examples=0),
+            "dx": Expected(laid_out(it.dx), examples=0),
+            "dw": it.dw,
+            "dbias": it.dbias,
+        }
+        operands = [laid_out(it.dy), laid_out(it.x), it.w, it.bias]
+        return Experiment.with_gradients(layer, operands, expected, {0: 0, 1: 0})
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Inference with packed weights, in float32 or in bytes."""
+
+    problem: Convolution
+
+    def experiment(self, random: np.random.Generator) -> Experiment:
+        problem, options = self.problem, self.problem.options
+        quantized = problem.dtype != "float32"
+        if quantized:
+            x = draws.any_bits(random, problem.shapes[0], problem.dtype)
+            w = draws.any_bits(random, problem.shapes[1], np.int8)
+        else:
+            x, w = (draws.uniform(random, shape, np.float32) for shape in problem.shapes[:2])
+        y = problem.expected(x, w, np.zeros(problem.shapes[2]))[0]
+
+        def layer(x: jax.Array, w: jax.Array) -> dict[str, jax.Array]:
+            packed = jax_mkl.pack_weights(w, x.shape, **options)
+            if quantized:
+                return {"y": jax_mkl.quantized_conv(x, packed, x_scale=1, w_scale=1, **options)}
+            return {"y": jax_mkl.conv(x, packed, **options)}
+
+        # Sums of bytes are exact. Adding 0 leaves no negative zero.
+        expected = Expected(y.astype(np.float32) + 0) if quantized else Expected(y, examples=0)
+        return Experiment(layer, [x, w], {"y": expected}, {} if quantized else {0: 0})

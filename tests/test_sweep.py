@@ -90,6 +90,8 @@ def test_a_crash_is_reported_with_its_case_and_the_rest_still_run(monkeypatch, c
 
 def test_the_check_runs_a_case_however_short_its_time_and_says_what_to_report(monkeypatch, capsys):
     monkeypatch.setattr(commands, "_CHECK_SECONDS", 0)
+    monkeypatch.setenv("JAX_DISABLE_JIT", "1")
+    monkeypatch.setenv("JAX_DEBUG_INFS", "1")
     assert commands.check() == 0
     printed = capsys.readouterr().out
     assert re.search(r"^processor +\S", printed, re.MULTILINE)

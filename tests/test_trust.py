@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import subprocess
 import sys
 
@@ -65,9 +66,7 @@ def test_a_known_fault_gets_no_trial_and_never_runs():
 
 @needs_avx2
 def test_a_trial_catches_the_fault_by_itself_and_the_process_survives():
-    reports = swept(
-        *FAULTY, ONEDNN_MAX_CPU_ISA="AVX2", JAX_MKL_ONEDNN_TRUST="trial", JAX_MKL_GUARD="0"
-    )
+    reports = swept(*FAULTY, ONEDNN_MAX_CPU_ISA="AVX2", JAX_MKL_ONEDNN_TRUST="trial")
     assert [report["faults"] for report in reports] == [[], []]
     failed = reports[-1]["failed"]
     assert len(failed) >= 2
@@ -94,6 +93,39 @@ def test_ordinary_problems_pass_their_trials_and_run_on_onednn():
 def test_a_larger_batch_needs_no_second_trial():
     first, second = swept(LAYER.format(16), LAYER.format(32), JAX_MKL_ONEDNN_TRUST="trial")
     assert second["passed"] == first["passed"] > 0
+
+
+EXPLAINED = """
+import resource, numpy as np, jax_mkl
+from jax import ShapeDtypeStruct as Array
+def kernels(function, *shapes):
+    with jax_mkl.backend("onednn"):
+        rows = jax_mkl.explain(function, *(Array(shape, np.float32) for shape in shapes))
+    print(rows[0].kernel, *jax_mkl.info()["onednn_trials"].values())
+"""
+LARGE = """
+kernels(lambda x: jax_mkl.reorder(x, "NCHW", "NHWC"), (2, 64, 1024, 1024))
+kernels(lambda x: jax_mkl.slice(x, (0, 1, 1, 0), (2, 4, 4, 16)), (2, 1024, 1024, 64))
+kernels(jax_mkl.conv, (64, 512, 512, 256), (3, 3, 256, 256))
+"""
+SHORT_OF_MEMORY = """
+kernels(lambda x: jax_mkl.max_pool(x, 2), (2, 8, 8, 2))
+mapped = int(open("/proc/self/statm").read().split()[0]) * 4096
+resource.setrlimit(resource.RLIMIT_AS, (mapped + (100 << 20), -1))
+kernels(jax_mkl.conv, (4, 40, 40, 32), (3, 3, 32, 32))
+"""
+
+
+def test_large_problems_are_cut_down_for_their_trials():
+    printed = run_python("-c", EXPLAINED + LARGE, JAX_MKL_ONEDNN_TRUST="trial")
+    kernels, passed, failed = zip(*map(str.split, printed.splitlines()), strict=True)
+    assert [kernel for kernel in kernels if "loops" in kernel] == []
+    assert (passed, failed) == (("1", "2", "3"), ("0", "0", "0"))
+
+
+def test_with_no_memory_for_a_trial_our_own_kernel_runs():
+    printed = run_python("-c", EXPLAINED + SHORT_OF_MEMORY, JAX_MKL_ONEDNN_TRUST="trial")
+    assert re.fullmatch(r"matmul_loops:\w+ 0 0", printed.splitlines()[-1])
 
 
 @needs_avx2

@@ -162,9 +162,15 @@ Primitive::Primitive(const dnnl::primitive_desc_base& descriptor, std::initializ
   scratch_bytes_ = static_cast<int64_t>(layouts_.back().second.get_size());
 }
 
+Primitive Primitive::ForTrial() const {
+  Primitive copy = *this;
+  copy.on_trial_ = true;
+  return copy;
+}
+
 void Primitive::Run(const Threads& threads, std::initializer_list<Argument> arguments,
                     void* scratch) const {
-  if (Guarding()) {
+  if (Guarding() && !on_trial_) {
     CountRun(usage_);
     scratch = nullptr;  // Borrowed memory has guard pages of its own.
   }

@@ -61,6 +61,9 @@ class Primitive {
   const Usage& usage() const { return usage_; }
   int64_t scratch_bytes() const { return scratch_bytes_; }
 
+  // A copy that JAX_MKL_GUARD=1 neither counts nor gives guard pages, since a trial must survive.
+  Primitive ForTrial() const;
+
   // Arguments with no data are left out. Inside Threads::For, pass Threads() and a part of a
   // Scratch; otherwise `scratch` may be null, and is then borrowed for the call.
   void Run(const Threads& threads, std::initializer_list<Argument> arguments,
@@ -70,6 +73,7 @@ class Primitive {
   dnnl::primitive primitive_;
   std::vector<std::pair<int, dnnl::memory::desc>> layouts_;
   Usage usage_;
+  bool on_trial_ = false;
   int64_t scratch_bytes_ = 0;
 };
 

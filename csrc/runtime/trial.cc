@@ -51,7 +51,10 @@ std::byte* Trial::Poisoned(int64_t bytes) {
 
 std::byte* Trial::RandomBytes(int64_t bytes) {
   std::byte* const data = Poisoned(bytes);
-  std::generate_n(data, bytes, [this] { return static_cast<std::byte>(random_()); });
+  for (int64_t at = 0; at < bytes; at += 4) {
+    const auto draw = static_cast<uint32_t>(random_());
+    std::memcpy(data + at, &draw, std::min<int64_t>(bytes - at, 4));
+  }
   return data;
 }
 

@@ -11,8 +11,8 @@
 
 namespace jax_mkl {
 
-// A trial takes no array with more elements than this. What cannot be made as small fails.
-inline constexpr int64_t kLargestTrial = 1 << 26;
+// A trial takes no array with more elements than this. What cannot be made as small does not run.
+inline constexpr int64_t kLargestTrial = 1 << 25;
 
 // `size` if it is at most `most`, else a smaller one with the same remainder by `period`.
 constexpr int64_t Shortened(int64_t size, int64_t most, int64_t period) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <new>
 #include <sstream>
 
 #include "runtime/plan_cache.h"
@@ -42,24 +43,31 @@ void Record(const std::string& trial, bool passed) {
 
 }  // namespace
 
-bool MayRun(const Usage& usage, bool known_fault, const std::vector<int64_t>& problem,
-            const std::function<bool()>& passes_trial) {
+bool MayRun(const Usage& usage, bool known_fault, const std::function<bool()>& passes_trial) {
   // The other policies show whether a trial catches a known fault, and whether it is still there.
   static const std::string_view policy = Setting("JAX_MKL_ONEDNN_TRUST", {"list", "trial", "all"});
   if (policy == "all") return true;
   if (policy == "list" && (known_fault || IsAllowed(usage))) return !known_fault;
+  return passes_trial();
+}
 
+bool TryOnce(const Usage& usage, const std::vector<int64_t>& problem,
+             const std::function<bool()>& trial) {
   std::ostringstream text;
   text << usage.operation << ' ' << usage.dtype << ' ' << usage.implementation;
   for (int64_t number : problem) text << ' ' << number;
-  const std::string trial = text.str();
-  // No plan's key is text, so the two cannot collide.
-  const auto verdict = FindOrBuildPlan(trial, [&] {
-    const bool passed = passes_trial();
-    Record(trial, passed);
-    return std::make_shared<const bool>(passed);
-  });
-  return *static_cast<const bool*>(verdict.get());
+  const std::string key = text.str();
+  try {
+    // No plan's key is text, so the two cannot collide.
+    const auto verdict = FindOrBuildPlan(key, [&] {
+      const bool passed = trial();
+      Record(key, passed);
+      return std::make_shared<const bool>(passed);
+    });
+    return *static_cast<const bool*>(verdict.get());
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
 }
 
 TrialRecord RecordOfTrials() {

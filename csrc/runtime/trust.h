@@ -12,10 +12,13 @@
 namespace jax_mkl {
 
 // `known_fault` says that the implementation is known to get this problem wrong. Such a one gets no
-// trial, which it might not survive. `problem` holds the numbers that the trial depends on: each
-// set of them is tried once, and appears in the record of a failure.
-bool MayRun(const Usage& usage, bool known_fault, const std::vector<int64_t>& problem,
-            const std::function<bool()>& passes_trial);
+// trial, which it might not survive. `passes_trial` is called only if a trial is needed.
+bool MayRun(const Usage& usage, bool known_fault, const std::function<bool()>& passes_trial);
+
+// The verdict of `trial`, which is run and recorded once for each set of numbers in `problem`. With
+// too little memory for it, the verdict is false, and is not kept.
+bool TryOnce(const Usage& usage, const std::vector<int64_t>& problem,
+             const std::function<bool()>& trial);
 
 // Those that need no trial, wherever the list applies.
 std::vector<Usage> AllowList();

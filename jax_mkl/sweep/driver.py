@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -70,7 +71,7 @@ def _run(job: Job) -> Findings:
         cause = signal.strsignal(-done.returncode) if done.returncode < 0 else "an error"
         crash = [f"the process ended with {cause}", *done.stderr.strip().splitlines()[-12:]]
         findings.add_case(replace(under_way or Failure(job.isa, job.first, "none"), faults=crash))
-        if not under_way:
+        if not under_way or time.time() > job.deadline:
             break
         job = replace(job, first=under_way.index + 1)
     return findings

@@ -79,6 +79,9 @@ def main(job: Job) -> None:
     assert native.extension is not None
     # The kernels are what is tested, and XLA's code around them is only glue.
     jax.config.update("jax_disable_most_optimizations", True)
+    # Someone who is chasing a fault may have these on, and the cases make NaN on purpose.
+    for flag in ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs"):
+        jax.config.update(flag, False)
     for index in range(job.first, job.stop):
         if family_of(index) not in job.families:
             continue

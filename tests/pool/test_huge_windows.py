@@ -56,6 +56,23 @@ def test_a_huge_dilation_leaves_the_middle_tap(backend, op):
     np.testing.assert_allclose(dx, np.full_like(X, share), rtol=1e-6)
 
 
+@each_backend
+@pytest.mark.parametrize("op", ["max_pool", "min_pool"])
+def test_nan_reaches_every_window_that_holds_it(backend, op):
+    x = X.copy()
+    x[0, 3] = np.nan
+    y = run(lambda x: getattr(jax_mkl, op)(x, 64, padding=(63, 63)), x)
+    np.testing.assert_array_equal(np.isnan(y).all((0, 2)), [3 <= at < 67 for at in range(71)])
+
+
+def test_gathering_two_axes_takes_the_memory_of_one():
+    x = jax.ShapeDtypeStruct((8, 16, 16, 64), np.float32)
+    with jax_mkl.backend("xla"):
+        pool = jax.jit(lambda x: jax_mkl.avg_pool(x, 80, padding=79)).lower(x).compile()
+    memory = pool.memory_analysis()
+    assert memory.temp_size_in_bytes < 2 * 16 * memory.output_size_in_bytes
+
+
 @st.composite
 def padded_axes(draw):
     size, taps = draw(st.integers(1, 6)), draw(st.sampled_from([2, 3, 40, 90]))
@@ -71,11 +88,12 @@ def padded_axes(draw):
     st.sampled_from(POOLS),
     st.sampled_from(["float32", "float32", "int8"]),
     padded_axes(),
+    st.sampled_from([(4, 2, 2, 1, (0, 1)), (2, 40, 9, 1, (39, 39))]),
     st.booleans(),
     st.sampled_from(["channels_last", "channels_first"]),
 )
-def test_the_formulas_agree_with_numpy(op, dtype, axis, first, data_format):
-    axes = [axis, (4, 2, 2, 1, (0, 1))][:: 1 if first else -1]
+def test_the_formulas_agree_with_numpy(op, dtype, axis, other, first, data_format):
+    axes = [axis, other][:: 1 if first else -1]
     options = {"ceil_mode": False, "data_format": data_format}
     dtype = "float32" if op == "l2_pool" else dtype
     case = Pool(op, dtype, 2, 3, Sliding(*zip(*axes, strict=True)), options, {})

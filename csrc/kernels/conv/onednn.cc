@@ -161,11 +161,18 @@ class OneDnnKernel : public Kernel {
     }
   };
 
-  OneDnnKernel(const Problem& problem, DType compute, int64_t canary_bytes)
-      : Kernel(canary_bytes), problem_(problem), compute_(compute) {}
+  OneDnnKernel(const Problem& problem, DType compute, bool on_trial)
+      : Kernel(on_trial * kTrialCanaryBytes),
+        problem_(problem),
+        compute_(compute),
+        on_trial_(on_trial) {}
 
   void Take(const dnnl::primitive_desc_base& descriptor, std::initializer_list<int> ids) {
-    convolution_ = Primitive(descriptor, ids, problem_.operation(), compute_, KindsOf(problem_));
+    convolution_ = Marked({descriptor, ids, problem_.operation(), compute_, KindsOf(problem_)});
+  }
+
+  Primitive Marked(const Primitive& primitive) const {
+    return on_trial_ ? primitive.ForTrial() : primitive;
   }
 
   // It is tested, and tried, as part of the convolution.
@@ -175,7 +182,7 @@ class OneDnnKernel : public Kernel {
     const Primitive primitive(
         dnnl::reorder::primitive_desc(Engine(), from, Engine(), to, SharedAttributes()),
         {DNNL_ARG_FROM, DNNL_ARG_TO}, "conv_weights", problem_.dtype);
-    return {primitive, count, Reserve(primitive.scratch_bytes())};
+    return {Marked(primitive), count, Reserve(primitive.scratch_bytes())};
   }
 
   bool widens() const { return compute_ != problem_.dtype; }
@@ -194,6 +201,7 @@ class OneDnnKernel : public Kernel {
 
   Problem problem_;
   DType compute_;
+  bool on_trial_;
   Primitive convolution_;
   Region weights_, kernel_scratch_;
 };
@@ -203,9 +211,8 @@ class OneDnnKernel : public Kernel {
 // convolution and the epilogue. With too few units, all threads share one chunk.
 class ApplyFilter final : public OneDnnKernel {
  public:
-  ApplyFilter(const Problem& problem, DType compute, const Threads& threads,
-              int64_t canary_bytes = 0)
-      : OneDnnKernel(problem, compute, canary_bytes),
+  ApplyFilter(const Problem& problem, DType compute, const Threads& threads, bool on_trial = false)
+      : OneDnnKernel(problem, compute, on_trial),
         units_(problem.pointwise() ? problem.batch * problem.input_pixels() : problem.batch),
         unit_source_(problem.batch * problem.source_pixels() / units_ * problem.source_channels()),
         unit_pixels_(problem.batch * problem.result_pixels() / units_),
@@ -298,9 +305,8 @@ class ApplyFilter final : public OneDnnKernel {
 
 class FilterGrad final : public OneDnnKernel {
  public:
-  FilterGrad(const Problem& problem, DType compute, const Threads& threads,
-             int64_t canary_bytes = 0)
-      : OneDnnKernel(problem, compute, canary_bytes),
+  FilterGrad(const Problem& problem, DType compute, const Threads& threads, bool on_trial = false)
+      : OneDnnKernel(problem, compute, on_trial),
         x_size_(problem.batch * problem.input_pixels() * problem.input_channels()),
         dy_size_(problem.batch * problem.output_pixels() * problem.output_channels()) {
     const Descriptors descriptors(problem, compute);
@@ -344,18 +350,15 @@ std::unique_ptr<Kernel> PlanIfTrusted(const Problem& problem, DType compute,
                                       const Threads& threads) {
   auto kernel = std::make_unique<Candidate>(problem, compute, threads);
   if (!*kernel) return nullptr;
-  // oneDNN may choose another implementation for the small problem, which would prove nothing.
-  const auto passes_trial = [&] {
+  const Usage& usage = kernel->usage();
+  const bool may_run = MayRun(usage, HasKnownFault(usage, problem), [&] {
+    // oneDNN may choose another implementation for the small problem, which would prove nothing.
     for (const Problem& tried : {SmallProblemLike(problem), WithoutEpilogue(problem)}) {
-      const Candidate candidate(tried, compute, threads, kTrialCanaryBytes);
-      if (candidate && candidate.name() == kernel->name()) {
-        return PassesTrial(candidate, tried, threads);
-      }
+      const Candidate candidate(tried, compute, threads, /*on_trial=*/true);
+      if (candidate.name() == kernel->name()) return PassesTrial(candidate, usage, tried, threads);
     }
     return false;
-  };
-  const bool may_run = MayRun(kernel->usage(), HasKnownFault(kernel->usage(), problem),
-                              NumbersOf(SmallProblemLike(problem), threads.count()), passes_trial);
+  });
   return may_run ? std::move(kernel) : nullptr;
 }
 

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <tuple>
+#include <vector>
 
 #include "runtime/trial.h"
+#include "runtime/trust.h"
 
 namespace jax_mkl::conv {
 namespace {
@@ -13,16 +15,18 @@ constexpr int64_t kSmallElements = 1 << 19;
 // Blocks of channels divide this, and rows are unrolled by less.
 constexpr int64_t kPeriod = 64;
 
+int64_t InputSize(const Problem& p) { return p.batch * p.input_pixels() * p.input_channels(); }
+int64_t OutputSize(const Problem& p) { return p.batch * p.output_pixels() * p.output_channels(); }
+
 bool IsSmall(const Problem& p) {
-  const int64_t elements =
-      p.batch * (p.input_pixels() * p.input_channels() + p.output_pixels() * p.output_channels());
-  return elements <= kSmallElements &&
+  return InputSize(p) + OutputSize(p) <= kSmallElements &&
          1.0 * p.batch * p.output_pixels() * p.filter_size() <= kSmallMultiplications;
 }
 
 // Takes whole strides out of the middle, so that both ends meet the padding as they did.
 void Shorten(Axis& axis, int64_t period) {
-  const int64_t fewest = 2 * axis.extent() + 2 * period;
+  const int64_t padding = axis.padding + std::max<int64_t>(axis.high_padding(), 0);
+  const int64_t fewest = CeilDiv(padding, axis.stride) + period + 1;
   const int64_t cut = axis.output - Shortened(axis.output, fewest, period);
   axis.output -= cut;
   axis.input -= cut * axis.stride;
@@ -31,6 +35,58 @@ void Shorten(Axis& axis, int64_t period) {
 std::unique_ptr<Kernel> PlanOwnLoops(const Problem& problem, const Threads& threads) {
   auto kernel = problem.groups > 1 ? PlanChannelwise(problem, threads) : nullptr;
   return kernel ? std::move(kernel) : PlanMatmul(problem, threads);
+}
+
+std::vector<int64_t> NumbersOf(const Problem& problem, int threads) {
+  std::vector<int64_t> numbers = {threads,
+                                  static_cast<int64_t>(problem.dtype),
+                                  problem.filter_first,
+                                  problem.has_bias,
+                                  problem.batch,
+                                  problem.groups,
+                                  problem.inputs,
+                                  problem.outputs};
+  for (const Axis& axis : problem.axes) {
+    numbers.insert(numbers.end(),
+                   {axis.input, axis.output, axis.taps, axis.stride, axis.dilation, axis.padding});
+  }
+  return numbers;
+}
+
+// A read past the end of a pixel finds the first channel of the next.
+void PlaceInfinities(const Problem& p, std::byte* source) {
+  const int64_t pixels = p.batch * p.source_pixels();
+  const int64_t second_half = p.batch > 1 ? p.batch / 2 * p.source_pixels() : pixels / 2;
+  for (int64_t pixel = second_half; pixel < pixels; pixel += 2 * p.taps() + 1) {
+    SetToInfinity(p.dtype, source, pixel * p.source_channels());
+  }
+}
+
+bool GivesTheSame(const Kernel& kernel, const Kernel& own, const Problem& p, const Threads& threads,
+                  bool with_infinities) {
+  const bool filter_grad = p.direction == Direction::kFilterGrad;
+  const int64_t source_size = p.direction == Direction::kInputGrad ? OutputSize(p) : InputSize(p);
+  const int64_t result_size =
+      filter_grad ? p.filter_size() : p.batch * p.result_pixels() * p.result_channels();
+  const int64_t bias_size = p.has_bias * (filter_grad ? p.output_channels() : p.result_channels());
+
+  Trial trial;
+  std::byte* const source = trial.Numbers(p.dtype, source_size);
+  if (with_infinities) PlaceInfinities(p, source);
+  const std::byte* factor = trial.Numbers(p.dtype, filter_grad ? OutputSize(p) : p.filter_size());
+  const std::byte* bias = p.has_bias && !filter_grad ? trial.Numbers(p.dtype, bias_size) : nullptr;
+  const auto run = [&](const Kernel& which) {
+    std::byte* const result = trial.Poisoned(result_size * SizeOf(p.dtype));
+    std::byte* const bias_grad =
+        p.has_bias && filter_grad ? trial.Poisoned(bias_size * SizeOf(p.dtype)) : nullptr;
+    std::byte* const scratch = trial.Poisoned(which.scratch_bytes());
+    which.Run(threads, {source, factor, bias, nullptr, result, bias_grad}, scratch);
+    return std::tuple{result, bias_grad, which.CanariesIntact(scratch)};
+  };
+  const auto [expected, expected_bias, _] = run(own);
+  const auto [found, found_bias, intact] = run(kernel);
+  return intact && trial.intact() && Agree(p.dtype, found, expected, result_size) &&
+         (!found_bias || Agree(p.dtype, found_bias, expected_bias, bias_size));
 }
 
 }  // namespace
@@ -62,66 +118,23 @@ Problem SmallProblemLike(const Problem& problem) {
   if (!IsSmall(small)) Shorten(small.axes[0], 1);
   if (!IsSmall(small)) Shorten(small.axes[1], 2);
   if (!IsSmall(small)) Shorten(small.axes[2], kPeriod);
-  for (int64_t* channels : {&small.groups, &small.inputs, &small.outputs}) {
-    if (!IsSmall(small)) *channels = Shortened(*channels, 4 * kPeriod, kPeriod);
+  for (const int64_t most : {4 * kPeriod, kPeriod}) {
+    for (int64_t* channels : {&small.groups, &small.inputs, &small.outputs}) {
+      if (!IsSmall(small)) *channels = Shortened(*channels, most, kPeriod);
+    }
   }
   return small;
 }
 
-std::vector<int64_t> NumbersOf(const Problem& problem, int threads) {
-  std::vector<int64_t> numbers = {threads,
-                                  static_cast<int64_t>(problem.dtype),
-                                  problem.filter_first,
-                                  problem.has_bias,
-                                  problem.batch,
-                                  problem.groups,
-                                  problem.inputs,
-                                  problem.outputs};
-  for (const Axis& axis : problem.axes) {
-    numbers.insert(numbers.end(),
-                   {axis.input, axis.output, axis.taps, axis.stride, axis.dilation, axis.padding});
-  }
-  return numbers;
-}
-
-bool PassesTrial(const Kernel& kernel, const Problem& p, const Threads& threads) {
-  const bool filter_grad = p.direction == Direction::kFilterGrad;
-  const int64_t x_size = p.batch * p.input_pixels() * p.input_channels();
-  const int64_t y_size = p.batch * p.output_pixels() * p.output_channels();
-  if (std::max({x_size, y_size, p.filter_size()}) > kLargestTrial) return false;
-  const int64_t source_size = p.direction == Direction::kInputGrad ? y_size : x_size;
-  const int64_t result_size = filter_grad ? p.filter_size() : p.forward() ? y_size : x_size;
-  const int64_t bias_size = p.has_bias * (filter_grad ? p.output_channels() : p.result_channels());
-
-  Trial trial;
-  std::byte* const source = trial.Numbers(p.dtype, source_size);
-  const std::byte* factor = trial.Numbers(p.dtype, filter_grad ? y_size : p.filter_size());
-  const std::byte* bias = p.has_bias && !filter_grad ? trial.Numbers(p.dtype, bias_size) : nullptr;
-  const auto run = [&](const Kernel& which) {
-    std::byte* const result = trial.Poisoned(result_size * SizeOf(p.dtype));
-    std::byte* const bias_grad =
-        p.has_bias && filter_grad ? trial.Poisoned(bias_size * SizeOf(p.dtype)) : nullptr;
-    std::byte* const scratch = trial.Poisoned(which.scratch_bytes());
-    which.Run(threads, {source, factor, bias, nullptr, result, bias_grad}, scratch);
-    return std::tuple{result, bias_grad, which.CanariesIntact(scratch)};
-  };
-  const auto own = PlanOwnLoops(p, threads);
-  const auto agrees = [&] {
-    const auto [expected, expected_bias, _] = run(*own);
-    const auto [found, found_bias, intact] = run(kernel);
-    return intact && trial.intact() && Agree(p.dtype, found, expected, result_size) &&
-           (!found_bias || Agree(p.dtype, found_bias, expected_bias, bias_size));
-  };
-  if (!agrees()) return false;
-  if (filter_grad) return true;  // It sums over the whole batch.
-
-  // A read past the end of a pixel finds the first channel of the next.
-  const int64_t pixels = source_size / p.source_channels();
-  const int64_t second_half = p.batch > 1 ? p.batch / 2 * p.source_pixels() : pixels / 2;
-  for (int64_t pixel = second_half; pixel < pixels; pixel += 2 * p.taps() + 1) {
-    SetToInfinity(p.dtype, source, pixel * p.source_channels());
-  }
-  return agrees();
+bool PassesTrial(const Kernel& kernel, const Usage& usage, const Problem& p,
+                 const Threads& threads) {
+  if (std::max({InputSize(p), OutputSize(p), p.filter_size()}) > kLargestTrial) return false;
+  return TryOnce(usage, NumbersOf(p, threads.count()), [&] {
+    const auto own = PlanOwnLoops(p, threads);
+    // A filter gradient sums over the whole batch, so it has no example to keep an infinity from.
+    return GivesTheSame(kernel, *own, p, threads, /*with_infinities=*/false) &&
+           (p.direction == Direction::kFilterGrad || GivesTheSame(kernel, *own, p, threads, true));
+  });
 }
 
 }  // namespace jax_mkl::conv

@@ -1,8 +1,6 @@
 // The check on first use of a convolution kernel that no sweep has tested.
 #pragma once
 
-#include <vector>
-
 #include "kernels/conv/kernel.h"
 #include "runtime/usage.h"
 
@@ -16,15 +14,12 @@ ShapeKinds KindsOf(const Problem& problem);
 // Our own code applies the residual and the activation, so a trial needs neither.
 Problem WithoutEpilogue(Problem problem);
 
-// The same, cut down to a few milliseconds if that keeps its kinds, its window and the remainders
-// of its sizes.
+// The same, cut down as far as keeps its kinds, its window and the remainders of its sizes.
 Problem SmallProblemLike(const Problem& problem);
-
-// What tells one trial from another.
-std::vector<int64_t> NumbersOf(const Problem& problem, int threads);
 
 // Whether `kernel` keeps within its memory and gives what our own loops give, also beside
 // infinities. It must be planned for `problem` and `threads`, with canaries.
-bool PassesTrial(const Kernel& kernel, const Problem& problem, const Threads& threads);
+bool PassesTrial(const Kernel& kernel, const Usage& usage, const Problem& problem,
+                 const Threads& threads);
 
 }  // namespace jax_mkl::conv

@@ -21,6 +21,15 @@ std::vector<int64_t> NumbersOf(const Problem& problem, int64_t variant) {
   return numbers;
 }
 
+// `variant` is whatever else the primitive was planned for.
+bool MayRunWhole(const Primitive& primitive, bool known_fault, const Problem& problem,
+                 int64_t variant, const std::function<bool()>& trial) {
+  return MayRun(primitive.usage(), known_fault, [&] {
+    return problem.input_rows() * problem.input_row_size() <= kLargestTrial &&
+           TryOnce(primitive.usage(), NumbersOf(problem, variant), trial);
+  });
+}
+
 // oneDNN may multiply by a reciprocal where we divide, and round the other way.
 float Tolerance(const Problem& problem) {
   return problem.selects() ? 0 : problem.dtype == DType::kF32 ? 1e-5f : 1.0f / 128;
@@ -64,13 +73,12 @@ bool MayRunForward(const Primitive& primitive, const Problem& problem, bool with
   // Before 3.7, a maximum of a half type can be wrong where the workspace outgrows a byte.
   const bool known_fault = OneDnnMinorVersion() < 7 && problem.dtype != DType::kF32 &&
                            problem.workspace_dtype() != DType::kU8;
-  return MayRun(primitive.usage(), known_fault, NumbersOf(problem, with_workspace), [&] {
-    if (problem.input_rows() * problem.input_row_size() > kLargestTrial) return false;
+  return MayRunWhole(primitive, known_fault, problem, with_workspace, [&] {
     Pooled own(problem, with_workspace);
     std::byte* const y = own.trial.Poisoned(own.small_size * SizeOf(problem.dtype));
     std::byte* const workspace = own.NewWorkspace();
-    primitive.Run(Threads(),
-                  {{DNNL_ARG_SRC, own.x}, {DNNL_ARG_DST, y}, {DNNL_ARG_WORKSPACE, workspace}});
+    primitive.ForTrial().Run(
+        Threads(), {{DNNL_ARG_SRC, own.x}, {DNNL_ARG_DST, y}, {DNNL_ARG_WORKSPACE, workspace}});
     return own.trial.intact() &&
            Agree(problem.dtype, y, own.y, own.small_size, Tolerance(problem)) &&
            (!workspace || Agree(DType::kU8, workspace, own.workspace, own.workspace_bytes));
@@ -78,7 +86,7 @@ bool MayRunForward(const Primitive& primitive, const Problem& problem, bool with
 }
 
 bool MayRunBackward(const Primitive& primitive, const Problem& problem, const Threads& threads) {
-  return MayRun(primitive.usage(), false, NumbersOf(problem, threads.count()), [&] {
+  return MayRunWhole(primitive, false, problem, threads.count(), [&] {
     Pooled own(problem, problem.selects());
     Trial& trial = own.trial;
     std::byte* const dy = trial.Numbers(problem.dtype, own.small_size);
@@ -87,7 +95,7 @@ bool MayRunBackward(const Primitive& primitive, const Problem& problem, const Th
     JAX_MKL_DISPATCH(BackwardLoops, Spread)
     (problem, {expected, dy, own.workspace}, {{0, problem.input_rows()}, {0, columns}},
      trial.Poisoned(BackwardScratchBytes(problem, columns)));
-    primitive.Run(
+    primitive.ForTrial().Run(
         threads,
         {{DNNL_ARG_DIFF_SRC, found}, {DNNL_ARG_DIFF_DST, dy}, {DNNL_ARG_WORKSPACE, own.workspace}});
     return trial.intact() &&

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "kernels/reorder/pieces.h"
+#include "kernels/reorder/trial.h"
 #include "runtime/onednn.h"
 #include "runtime/target.h"
-#include "runtime/trial.h"
 #include "runtime/trust.h"
 
 namespace jax_mkl::reorder {
@@ -40,53 +40,17 @@ Primitive MakeCopy(const Piece& piece, DType carrier) {
   return {descriptor, {DNNL_ARG_FROM, DNNL_ARG_TO}, "reorder", carrier};
 }
 
-// How many elements a piece reaches over, in its source or in its target.
-int64_t Span(const Piece& piece, int64_t Step::* side) {
-  int64_t span = 1;
-  for (const Step& step : piece.steps) span += (step.count - 1) * step.*side;
-  return span;
-}
-
-// With the same distances, but fewer of the longest steps.
-Piece SmallPieceLike(const Piece& piece) {
-  constexpr int64_t kSmallSpan = 1 << 18;
-  Piece small{0, 0, piece.steps};
-  for (Step& step : small.steps) {
-    // A count that a transposition takes in blocks keeps its remainder.
-    const bool innermost = std::min(step.from, step.to) == 1;
-    const int64_t fitting = kSmallSpan / std::max(step.from, step.to);
-    step.count = Shortened(step.count, std::max<int64_t>(fitting, 2), innermost ? 32 : 1);
-  }
-  return small;
-}
-
-bool PassesTrial(const Primitive& primitive, const Piece& piece, const Threads& threads) {
-  const int64_t size = SizeOf(primitive.usage().dtype);
-  const int64_t read = Span(piece, &Step::from), written = Span(piece, &Step::to);
-  if (std::max(read, written) > kLargestTrial) return false;
-  Trial trial;
-  const std::byte* source = trial.RandomBytes(read * size);
-  std::byte *const expected = trial.Poisoned(written * size), *const found =
-                                                                  trial.Poisoned(written * size);
-  CopyPiece({0, 0, piece.steps}, size, source, expected, threads);
-  primitive.Run(threads, {{DNNL_ARG_FROM, source}, {DNNL_ARG_TO, found}});
-  return trial.intact() && Agree(DType::kU8, found, expected, written * size);
-}
-
 // Empty where oneDNN has no generated kernel that may run.
 Primitive PlanCopy(const Piece& piece, DType dtype, const Threads& threads) {
   const Primitive primitive = MakeCopy(piece, Carrier(dtype));
   if (!primitive) return {};
-  const Piece small = SmallPieceLike(piece);
-  std::vector<int64_t> numbers = {threads.count()};
-  for (const Step& step : small.steps)
-    numbers.insert(numbers.end(), {step.count, step.from, step.to});
   // Until 3.8.1 this one took a view with gaps for a dense array (oneDNN#3280).
   const bool known_fault = OneDnnMinorVersion() < 9 && primitive.name().starts_with("jit_direct");
-  const bool may_run = MayRun(primitive.usage(), known_fault, numbers, [&] {
+  const bool may_run = MayRun(primitive.usage(), known_fault, [&] {
+    const Piece small = SmallPieceLike(piece);
     const Primitive like = MakeCopy(small, Carrier(dtype));
-    return like && like.name() == primitive.name() ? PassesTrial(like, small, threads)
-                                                   : PassesTrial(primitive, piece, threads);
+    return like.name() == primitive.name() ? PassesTrial(like, small, threads)
+                                           : PassesTrial(primitive, piece, threads);
   });
   return may_run ? primitive : Primitive();
 }

@@ -13,6 +13,7 @@ from jax_mkl.core.activation import Activation
 from jax_mkl.core.arguments import Layout, accumulator
 from jax_mkl.core.compat import XLA_EXTREMA_KEEP_NAN
 from jax_mkl.core.custom_call import Shaped
+from jax_mkl.core.window import Window
 from jax_mkl.ops.pool.geometry import Geometry, Reduction
 from jax_mkl.ops.pool.trimming import Trimmed
 
@@ -22,17 +23,22 @@ LARGEST_BYTE_SUM = 2**22
 
 def _reduce_window(operands: Any, initial: Any, combine: Callable[..., Any], at: Geometry) -> Any:
     ndim = jax.tree.leaves(operands)[0].ndim
-    trimmed = Trimmed.of(at, ndim)
-    window, expand = trimmed.window(side_by_side=True), at.layout.with_spatial
-    return lax.reduce_window(
-        jax.tree.map(trimmed.gather, operands, initial),
-        initial,
-        combine,
-        expand([1] * ndim, window.shape),
-        expand([1] * ndim, window.strides),
-        expand([(0, 0)] * ndim, window.padding),
-        window_dilation=expand([1] * ndim, window.dilation),
-    )
+    trimmed, expand = Trimmed.of(at, ndim), at.layout.with_spatial
+
+    def reduced(arrays: Any, window: Window) -> Any:
+        return lax.reduce_window(
+            arrays,
+            initial,
+            combine,
+            expand([1] * ndim, window.shape),
+            expand([1] * ndim, window.strides),
+            expand([(0, 0)] * ndim, window.padding),
+            window_dilation=expand([1] * ndim, window.dilation),
+        )
+
+    for gather, window in trimmed.gatherings():
+        operands = reduced(jax.tree.map(gather, operands, initial), window)
+    return reduced(operands, trimmed.window)
 
 
 def along(values: Any, axis: int, ndim: int) -> Any:
@@ -79,7 +85,9 @@ def extreme(
 
     if not workspace:
         stock = (lax.max, lax.min)[reduction]
-        return [clamp(_reduce_window(x, worst, stock if stock_is_exact(x) else better, at))]
+        # Gathering makes a larger array than `x`.
+        is_exact = stock_is_exact(x) and not Trimmed.of(at, x.ndim).gathers
+        return [clamp(_reduce_window(x, worst, stock if is_exact else better, at))]
 
     def combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
         # Ties go by position, since XLA combines in any order. Padding comes last.
@@ -261,7 +269,7 @@ def mean_transposed(dy: jax.Array, *, at: Geometry, reduction: Reduction) -> lis
         return [_over_tiles(shares, at).reshape(shape).astype(dy.dtype)]
     # Spread the shares a stride apart; each input then sums those that its position reaches.
     trimmed = Trimmed.of(at, dy.ndim)
-    window, expand = trimmed.window(side_by_side=False), at.layout.with_spatial
+    window, expand = trimmed.window, at.layout.with_spatial
     gaps = [
         (extent - 1 - low, extent - 1 - high, stride - 1)
         for extent, (low, high), stride in zip(

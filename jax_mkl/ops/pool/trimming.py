@@ -3,7 +3,9 @@
 ``lax.reduce_window`` visits every tap, so a window of 2^31 over 8 elements takes minutes.
 """
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +14,10 @@ import numpy as np
 
 from jax_mkl.core.window import Window
 from jax_mkl.ops.pool.geometry import Geometry
+
+# A window along one axis: its size, stride, dilation and padding.
+_Entry = tuple[int, int, int, tuple[int, int]]
+_UNCHANGED: _Entry = (1, 1, 1, (0, 0))
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,10 @@ class Axis:
         needed = self.outputs * self.real_taps + self.size
         return self.outputs * self.taps + self.reach > 4 * needed + 64
 
+    @property
+    def sliding(self) -> _Entry:
+        return self.taps, self.stride, self.dilation, (self.low, self.reach - self.low - self.size)
+
     def cropped(self) -> "Axis":
         """Without the taps that are padding in every window, if that leaves any."""
         first = max(-(((self.outputs - 1) * self.stride - self.low) // self.dilation), 0)
@@ -58,12 +68,19 @@ class Axis:
         tap = jnp.arange(self.real_taps, dtype=np.int32)
         return jnp.where(tap < counts, begin + tap * self.dilation, self.size).ravel()
 
+    def gather(self, index: int, x: jax.Array, padding: np.ndarray) -> jax.Array:
+        return jnp.take(x, self.members(), index, mode="fill", fill_value=padding.item())
+
+
+def _window(entries: Sequence[_Entry]) -> Window:
+    return Window(*zip(*entries, strict=True))
+
 
 @dataclass(frozen=True)
 class Trimmed:
     """The same windows, less padding that would only take time.
 
-    Where cropping is not enough, ``gather`` lays the windows of an axis out side by side.
+    Where cropping is not enough, an axis is gathered: its windows are laid out side by side.
     """
 
     axes: tuple[Axis, ...]
@@ -78,26 +95,28 @@ class Trimmed:
         cropped = tuple(axis.cropped() if axis.is_mostly_padding else axis for axis in axes)
         return Trimmed(cropped, at.layout.spatial_axes(ndim))
 
-    def window(self, *, side_by_side: bool) -> Window:
-        """Along a gathered axis it takes each window's members, or else leaves the axis alone."""
-        entries = []
-        for axis in self.axes:
-            if axis.is_mostly_padding:
-                taps = axis.real_taps if side_by_side else 1
-                entries.append((taps, taps, 1, (0, 0)))
-            else:
-                padding = (axis.low, axis.reach - axis.low - axis.size)
-                entries.append((axis.taps, axis.stride, axis.dilation, padding))
-        return Window(*zip(*entries, strict=True))
+    @property
+    def window(self) -> Window:
+        """For the axes that are not gathered. It leaves the others as they are."""
+        return _window([_UNCHANGED if a.is_mostly_padding else a.sliding for a in self.axes])
+
+    @property
+    def gathers(self) -> bool:
+        return bool(self._gathered_axes())
+
+    def gatherings(self) -> Iterator[tuple[Callable[[jax.Array, Any], jax.Array], Window]]:
+        """For each gathered axis, a function of an array and its padding, and the window to follow.
+
+        They go one at a time, since each makes the array ``real_taps`` times as large.
+        """
+        for index, axis in self._gathered_axes():
+            members = (axis.real_taps, axis.real_taps, 1, (0, 0))
+            entries = [members if other == index else _UNCHANGED for other in self.array_axes]
+            yield partial(axis.gather, index), _window(entries)
 
     def _gathered_axes(self) -> list[tuple[int, Axis]]:
         pairs = zip(self.array_axes, self.axes, strict=True)
         return [(index, axis) for index, axis in pairs if axis.is_mostly_padding]
-
-    def gather(self, x: jax.Array, padding: Any) -> jax.Array:
-        for index, axis in self._gathered_axes():
-            x = jnp.take(x, axis.members(), index, mode="fill", fill_value=padding.item())
-        return x
 
     def scatter(self, shares: jax.Array) -> jax.Array:
         """Along each gathered axis, add every window's share to all of its members."""

@@ -129,7 +129,7 @@ def test_with_no_memory_for_a_trial_our_own_kernel_runs():
 
 
 @needs_avx2
-@pytest.mark.skipif(jax_mkl.info()["onednn"] != "3.13.4", reason="the list is for this oneDNN")
+@pytest.mark.skipif(jax_mkl.info()["onednn_source"] != "conda-forge", reason="the list is for this oneDNN")
 def test_what_is_on_the_allow_list_needs_no_trial():
     reports = swept(*ORDINARY.values(), ONEDNN_MAX_CPU_ISA="AVX2")
     assert [report["passed"] for report in reports] == [0, 0, 0]

@@ -56,7 +56,8 @@ class Pool:
             self.batch,
             *((*at.spatial, self.channels) if last else (self.channels, *at.spatial)),
         )
-        placement = dict(self.options, strides=at.strides, padding=at.padding, dilation=at.dilation)
+        placement: dict[str, Any] = {"strides": at.strides, "padding": at.padding}
+        placement |= {"dilation": at.dilation, **self.options}
         windows = oracle.Windows.sliding(shape, at.window, **placement)
         pool = partial(
             getattr(jax_mkl, self.op), window_shape=at.window, **placement, **self.extras

@@ -1,7 +1,6 @@
 """The allow list, the trial on first use, and the guards that the sweep runs under."""
 
 import json
-import platform
 import re
 import subprocess
 import sys
@@ -12,9 +11,10 @@ import jax_mkl
 from jax_mkl_native import _extension
 from tests.support import ROOT, run_python
 
-needs_avx2 = pytest.mark.skipif(
-    jax_mkl.info()["instruction_set"] == "baseline" or platform.machine() != "x86_64",
-    reason="the faulty implementation needs AVX2",
+as_swept = pytest.mark.skipif(
+    jax_mkl.info()["instruction_set"] == "baseline"
+    or jax_mkl.info()["onednn_source"] != "conda-forge",
+    reason="needs the default oneDNN, and AVX2",
 )
 
 SWEEP = """
@@ -56,7 +56,7 @@ def ran_on_onednn(report, operation):
     ]
 
 
-@needs_avx2
+@as_swept
 def test_a_known_fault_gets_no_trial_and_never_runs():
     for report in swept(*FAULTY, ONEDNN_MAX_CPU_ISA="AVX2"):
         assert (report["faults"], report["failed"]) == ([], [])
@@ -64,7 +64,7 @@ def test_a_known_fault_gets_no_trial_and_never_runs():
         assert ran_on_onednn(report, "conv")
 
 
-@needs_avx2
+@as_swept
 def test_a_trial_catches_the_fault_by_itself_and_the_process_survives():
     reports = swept(*FAULTY, ONEDNN_MAX_CPU_ISA="AVX2", JAX_MKL_ONEDNN_TRUST="trial")
     assert [report["faults"] for report in reports] == [[], []]
@@ -73,7 +73,7 @@ def test_a_trial_catches_the_fault_by_itself_and_the_process_survives():
     assert all(trial.startswith("conv_filter_grad float32 jit_1x1:avx2") for trial in failed)
 
 
-@needs_avx2
+@as_swept
 def test_the_guards_catch_the_fault_when_nothing_else_does():
     settings = ["JAX_MKL_GUARD=1", "ONEDNN_MAX_CPU_ISA=AVX2", "JAX_MKL_ONEDNN_TRUST=all"]
     command = ["env", *settings, sys.executable, "-c", SWEEP.format(FAULTY[0])]
@@ -128,8 +128,7 @@ def test_with_no_memory_for_a_trial_our_own_kernel_runs():
     assert re.fullmatch(r"matmul_loops:\w+ 0 0", printed.splitlines()[-1])
 
 
-@needs_avx2
-@pytest.mark.skipif(jax_mkl.info()["onednn_source"] != "conda-forge", reason="the list is for this oneDNN")
+@as_swept
 def test_what_is_on_the_allow_list_needs_no_trial():
     reports = swept(*ORDINARY.values(), ONEDNN_MAX_CPU_ISA="AVX2")
     assert [report["passed"] for report in reports] == [0, 0, 0]

@@ -104,10 +104,13 @@ def test_the_environment_cannot_lower_float32_precision():
 
 
 def test_onednn_never_sees_one_output_column_with_a_stride():
-    ran, (error,) = logged_convolutions("Case(2, (6, 7, 3), (3, 3, 3), 16, 32, strides=2)")
+    ran, errors = logged_convolutions(
+        "Case(2, (6, 7, 3), (3, 3, 3), 16, 32, strides=2)",
+        "Case(2, (7, 3), (3, 3), 16, 32, strides=2)",
+    )
     assert ran
     assert all("iw3ow1kw3sw1" in line for line in ran)
-    assert error < 1e-4
+    assert max(errors) < 1e-4
 
 
 def test_the_oracle_agrees_with_lax():

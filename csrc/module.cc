@@ -113,6 +113,9 @@ NB_MODULE(_extension, module) {
   module.def("describe", Describe, nb::call_guard<nb::gil_scoped_release>());
   module.def("facts", Facts);
   module.def("limit_threads", ExchangeThreadLimit);
+  module.def("advise_huge_pages", [](uintptr_t address, int64_t bytes) {
+    AdviseHugePages(reinterpret_cast<void*>(address), bytes);
+  });
   module.def("take_runs", RunsSinceLastAsked);
   module.def("allow_list", Allowed);
   module.def("failed_trials", [] { return RecordOfTrials().first_failures; });

@@ -1,6 +1,8 @@
 """The native runtime: oneDNN, the plan cache and scratch memory."""
 
 import ctypes
+import mmap
+import re
 from pathlib import Path
 
 import jax
@@ -68,27 +70,49 @@ def test_scratch_memory_is_reused():
     assert 0 < kept.pop() <= jax_mkl.info()["scratch"]["capacity"]
 
 
-ADVISED = """
-import pathlib, re, jax, numpy as np, jax_mkl
+HUGE = 2 << 20
+needs_huge_pages = pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="there are no huge pages"
+)
+
+
+def advised(start, size):
+    """The parts of some memory that have the advice, in MiB from its start."""
+    smaps = Path("/proc/self/smaps").read_text()
+    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", smaps, re.M | re.S)
+    spans = [(int(a, 16) - start, int(b, 16) - start) for a, b, flags in mappings if " hg" in flags]
+    return [(low / 2**20, high / 2**20) for low, high in spans if low < size and high > 0]
+
+
+@needs_huge_pages
+@pytest.mark.parametrize(
+    ("in_use", "expected"), [([], (2, 8)), ([2], (3, 8)), ([7.5], (2, 7)), ([2.5, 7], (3, 7))]
+)
+def test_advice_goes_past_a_buffer_only_into_a_huge_page_that_is_not_in_use(in_use, expected):
+    memory = mmap.mmap(-1, 6 * HUGE, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_NOHUGEPAGE)
+    address = np.frombuffer(memory, np.uint8).ctypes.data
+    skipped = -address % HUGE
+    for megabytes in in_use:
+        memory[skipped + int(megabytes * 2**20)] = 1
+    _extension.advise_huge_pages(address + skipped + (3 << 20), 4 << 20)
+    assert advised(address + skipped, 5 * HUGE) == [expected]
+    assert np.frombuffer(memory, np.uint8).sum() == len(in_use)
+
+
+RESULT_HAS_ADVICE = """
+import jax, numpy as np, jax_mkl
+from tests.test_runtime import advised
 with jax_mkl.backend("onednn"):
     y = jax_mkl.add(x := jax.device_put(np.ones(3 << 18, np.float32)), x).block_until_ready()
-start = y.unsafe_buffer_pointer()
-smaps = pathlib.Path("/proc/self/smaps").read_text()
-for low, high, flags in re.findall(r"^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$", smaps, re.M | re.S):
-    low, high = int(low, 16) - start, int(high, 16) - start
-    if "hg" in flags.split() and low < y.nbytes and high > 0:
-        print(-low, high - y.nbytes)
+print(bool(advised(y.unsafe_buffer_pointer(), y.nbytes)))
 """
 
 
-@pytest.mark.skipif(
-    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="there are no huge pages"
-)
-def test_huge_pages_are_advised_for_the_pages_of_a_result_alone_unless_turned_off():
-    before, after = map(int, run_python("-c", ADVISED).split())
-    assert 0 <= before < 4096
-    assert 0 <= after < 4096
-    assert run_python("-c", ADVISED, JAX_MKL_HUGE_PAGES="0") == ""
+@needs_huge_pages
+@pytest.mark.parametrize(("setting", "printed"), [("", "True\n"), ("0", "False\n")])
+def test_a_large_result_gets_huge_pages_unless_they_are_turned_off(setting, printed):
+    assert run_python("-c", RESULT_HAS_ADVICE, JAX_MKL_HUGE_PAGES=setting) == printed
 
 
 @pytest.mark.skipif(jax_mkl.info()["threading_runtime"] != "OpenMP", reason="needs OpenMP's oneDNN")

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdlib>
 #include <mutex>
@@ -38,6 +39,16 @@ Block Allocate(int64_t bytes) {
   AdviseHugePages(data, capacity);
   return {static_cast<std::byte*>(data), capacity};
 }
+
+#ifdef MADV_HUGEPAGE
+// Whether the huge page around an address is mapped throughout, and none of it is in memory yet.
+bool IsUntouchedHugePage(int64_t address) {
+  std::array<unsigned char, kHugePage / kPage> resident;
+  void* const start = reinterpret_cast<void*>(address / kHugePage * kHugePage);
+  return mincore(start, kHugePage, resident.data()) == 0 &&
+         std::ranges::none_of(resident, [](unsigned char page) { return page & 1; });
+}
+#endif
 
 class Store {
  public:
@@ -118,9 +129,12 @@ void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes
 #ifdef MADV_HUGEPAGE
   static const bool wanted = Setting("JAX_MKL_HUGE_PAGES", {"1", "0"}) == "1";
   if (bytes < kLeastAdvised || !wanted) return;
-  // With the pages at both ends, so that the advice for neighbouring buffers leaves no gap.
   const auto address = reinterpret_cast<int64_t>(data);
-  const int64_t begin = address / kPage * kPage, end = RoundUp(address + bytes, kPage);
+  int64_t begin = address / kPage * kPage, end = RoundUp(address + bytes, kPage);
+  // XLA's temporaries lie side by side in one fresh allocation, and a huge page that two of them
+  // share would otherwise be faulted in piecemeal. Memory that is in use gets no advice.
+  if (IsUntouchedHugePage(begin)) begin = begin / kHugePage * kHugePage;
+  if (IsUntouchedHugePage(end - kPage)) end = RoundUp(end, kHugePage);
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }

@@ -37,8 +37,8 @@ class Scratch {
 
 int64_t ScratchBytesKept();
 
-// Asks for huge pages behind a large buffer that is about to be written. Only ever a hint, and
-// only for pages that hold part of the buffer. JAX_MKL_HUGE_PAGES=0 turns it off.
+// Asks for huge pages behind a large buffer that is about to be written. Only ever a hint, which
+// JAX_MKL_HUGE_PAGES=0 turns off.
 void AdviseHugePages(void* data, int64_t bytes);
 
 // Whether a result is best written past the cache: it is too large to stay there, and its pages are

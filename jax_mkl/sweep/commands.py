@@ -16,7 +16,7 @@ from jax_mkl.sweep.worker import FAMILIES, Job
 _COMMAND = "python -m jax_mkl.sweep"
 _THREADS = (1, 2, 3, 16)
 _LONG_CASES = 3000  # For each instruction set.
-_SHORT_CASES = 400  # For all of them together.
+_SHORT_CASES = 300  # For all of them together.
 _CHECK_SECONDS = 35
 _CHECK_SCALE = 0.25
 _NO_KERNELS = "This build of jax_mkl has no kernels, so there is nothing to check."

@@ -11,6 +11,9 @@ import pytest
 
 import jax_mkl
 from jax_mkl import accelerate, explain
+from tests.libraries import library
+
+nnx = library("flax.nnx")
 
 REWRITE = Path(jax_mkl.__file__).parent / "rewrite"
 # Whatever writes state, also JAX's current trace, or decides to.
@@ -95,8 +98,6 @@ def test_plain_state(call, allowed):
 
 
 def test_nnx_state():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-
     class Model(nnx.Module):
         def __init__(self):
             self.mean, self.spare = nnx.BatchStat(jnp.float32(1)), nnx.BatchStat(jnp.float32(7))

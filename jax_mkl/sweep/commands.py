@@ -92,7 +92,7 @@ def check() -> int:
     isa = native.extension.facts()["onednn_isa"]
     threads = sorted({*_THREADS, native.usable_cores()})
     deadline = time.time() + _CHECK_SECONDS
-    job = Job(isa, 0, 0, 10**6, list(FAMILIES), threads, _CHECK_SCALE, deadline, patience=20)
+    job = Job(isa, 0, 0, 10**6, list(FAMILIES), threads, _CHECK_SCALE, deadline, patience=120)
     findings = driver.sweep([job])
     print(f"Reached {findings.reached_briefly()}.", *findings.verdict(_replay(job)), sep="\n")
     if findings.clean and not findings.failed_trials:

@@ -9,7 +9,7 @@
 #include <sstream>
 
 #include "runtime/errors.h"
-#include "runtime/isa.h"
+#include "runtime/machine.h"
 #include "runtime/memory.h"
 #include "runtime/onednn.h"
 #include "runtime/plan_cache.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <iterator>
 
-#include "runtime/isa.h"
+#include "runtime/machine.h"
 #include "runtime/onednn.h"
 #include "runtime/trust.h"
 

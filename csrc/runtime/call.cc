@@ -74,6 +74,11 @@ std::span<const double> Call::Floats(std::string_view name, int64_t count) const
   return values;
 }
 
+Preference Call::preference() const {
+  const bool given = std::ranges::find(attributes, "prefer", &Attribute::name) != attributes.end();
+  return given ? static_cast<Preference>(Int("prefer", 0, INT64_MAX)) : Preference::kNone;
+}
+
 std::shared_ptr<const void> Call::ErasedPlan(
     const std::function<std::shared_ptr<const void>()>& build) const {
   std::string key;

@@ -20,6 +20,16 @@ struct Attribute {
   std::span<const double> floats;
 };
 
+// The optional attribute "prefer": whose kernel a call asks for. A target that has no such kernel,
+// or none that is right for the call, takes the one that it would have chosen.
+enum class Preference : int64_t {
+  kNone,
+  kOneDnn,
+  kNative,
+  // From here on, each number is one of our kernels, as the target numbers them.
+  kFirstOwnKernel,
+};
+
 struct Call {
   std::string_view target;
   std::span<const Array> operands;
@@ -37,6 +47,7 @@ struct Call {
   bool Flag(std::string_view name) const { return Int(name, 0, 1); }
   std::span<const double> Floats(std::string_view name, int64_t count) const;
   double Float(std::string_view name) const { return Floats(name, 1)[0]; }
+  Preference preference() const;
 
   // The cached result of `build()`, which returns a T. The key is the target, every shape, dtype
   // and attribute, and threads.count(): the number of threads that oneDNN plans for in `build`.

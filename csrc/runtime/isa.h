@@ -7,26 +7,17 @@
 
 #include <string>
 
-#include "runtime/array.h"
-
 namespace jax_mkl {
 
 enum class Isa { kBaseline, kAvx2, kAvx512 };
 
-// Follows oneDNN's choice, so ONEDNN_MAX_CPU_ISA caps our loops too.
+// That of ThisMachine().
 Isa CurrentIsa();
 const char* NameOf(Isa isa);
 
-// oneDNN's finer choice, by the name that ONEDNN_MAX_CPU_ISA has for it.
-const char* OneDnnIsaName();
-
-// Whether there are AVX-512's dot products of bytes.
-bool HasVnni();
-// Whether the processor multiplies a half type without widening it first.
-bool MultipliesNatively(DType dtype);
-
 // How many floats a vector holds.
 constexpr int LanesOf(Isa isa) { return 4 << static_cast<int>(isa); }
+constexpr int RegistersOf(Isa isa) { return isa == Isa::kAvx512 ? 32 : 16; }
 
 // What a target's `describe` calls a kernel of our own.
 inline std::string LoopsName() { return std::string("loops:") + NameOf(CurrentIsa()); }

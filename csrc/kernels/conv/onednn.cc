@@ -8,6 +8,7 @@
 #include "kernels/conv/kernel.h"
 #include "kernels/conv/onednn_faults.h"
 #include "kernels/conv/trial.h"
+#include "runtime/machine.h"
 #include "runtime/trust.h"
 
 namespace jax_mkl::conv {
@@ -365,7 +366,7 @@ std::unique_ptr<Kernel> PlanIfTrusted(const Problem& problem, DType compute,
 template <class Candidate>
 std::unique_ptr<Kernel> PlanInFastestType(const Problem& problem, const Threads& threads) {
   // Elsewhere oneDNN refuses a half type, or emulates it at a greater cost than widening it first.
-  if (MultipliesNatively(problem.dtype)) {
+  if (ThisMachine().MultipliesNatively(problem.dtype)) {
     if (auto kernel = PlanIfTrusted<Candidate>(problem, problem.dtype, threads)) return kernel;
   }
   return PlanIfTrusted<Candidate>(problem, DType::kF32, threads);

@@ -5,6 +5,8 @@
 #include <numeric>
 #include <utility>
 
+#include "runtime/machine.h"
+
 namespace jax_mkl::packed {
 namespace {
 
@@ -15,7 +17,7 @@ constexpr int64_t kCachedWeightBytes = 640 << 10;
 
 Arithmetic ArithmeticOf(const Problem& problem) {
   if (!problem.quantized) return Arithmetic::kFloat;
-  return HasVnni() ? Arithmetic::kBytesWithVnni : Arithmetic::kBytes;
+  return ThisMachine().vnni ? Arithmetic::kBytesWithVnni : Arithmetic::kBytes;
 }
 
 // Worth it for long runs in small images, where some twentieth of all taps are padding.

@@ -1,8 +1,13 @@
-#include "runtime/isa.h"
+#include "runtime/machine.h"
 
 #include <oneapi/dnnl/dnnl.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+
+#include "runtime/errors.h"
 
 namespace jax_mkl {
 namespace {
@@ -54,11 +59,8 @@ static_assert(std::ranges::all_of(kKnownIsas, [](const KnownIsa& isa) {
   return FeaturesOf(isa.value) == isa.features;
 }));
 
-Features FeaturesHere() { return FeaturesOf(dnnl_get_effective_cpu_isa()); }
-
-Isa Detect() {
+Isa IsaWith([[maybe_unused]] const Features& here) {
 #if defined(__x86_64__)
-  const Features here = FeaturesHere();
   if (here.avx512) return Isa::kAvx512;
   if (here.avx2 && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2")) {
     return Isa::kAvx2;
@@ -67,12 +69,34 @@ Isa Detect() {
   return Isa::kBaseline;
 }
 
+// Some hypervisors report no caches. Nearly every x86-64 core has at least these.
+constexpr int64_t kUsualL1Bytes = 32 << 10, kUsualL2Bytes = 256 << 10;
+
+Machine ReadMachine() {
+  const Features here = FeaturesOf(dnnl_get_effective_cpu_isa());
+  int64_t l1 = std::max<int64_t>(sysconf(_SC_LEVEL1_DCACHE_SIZE), kUsualL1Bytes);
+  int64_t l2 = std::max<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), kUsualL2Bytes);
+  if (const char* text = std::getenv("JAX_MKL_CACHE_KB"); text && *text) {
+    int first = 0, second = 0;
+    char rest;
+    Require(std::sscanf(text, "%6d,%6d%c", &first, &second, &rest) == 2 && 4 <= first &&
+                first <= second && second <= 65536,
+            "JAX_MKL_CACHE_KB must be two sizes from 4 to 65536 in order, as in 32,1024, got '",
+            text, "'");
+    l1 = int64_t{first} << 10;
+    l2 = int64_t{second} << 10;
+  }
+  return {IsaWith(here), l1, l2, here.vnni, here.bfloat16, here.float16};
+}
+
 }  // namespace
 
-Isa CurrentIsa() {
-  static const Isa isa = Detect();
-  return isa;
+const Machine& ThisMachine() {
+  static const Machine machine = ReadMachine();
+  return machine;
 }
+
+Isa CurrentIsa() { return ThisMachine().isa; }
 
 const char* NameOf(Isa isa) {
   constexpr const char* kNames[] = {"baseline", "avx2", "avx512"};
@@ -83,13 +107,6 @@ const char* OneDnnIsaName() {
   const int value = dnnl_get_effective_cpu_isa();
   const KnownIsa* found = std::ranges::find(kKnownIsas, value, &KnownIsa::value);
   return found == std::end(kKnownIsas) ? "other" : found->name;
-}
-
-bool HasVnni() { return FeaturesHere().vnni; }
-
-bool MultipliesNatively(DType dtype) {
-  const Features here = FeaturesHere();
-  return (dtype == DType::kBF16 && here.bfloat16) || (dtype == DType::kF16 && here.float16);
 }
 
 }  // namespace jax_mkl

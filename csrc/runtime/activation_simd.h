@@ -36,17 +36,6 @@ JAX_MKL_INLINE ExpParts SplitExp(F32 x) {
   return {exponent, series * (r * r) + r};
 }
 
-JAX_MKL_INLINE F32 TimesPowerOfTwo(F32 v, F32 exponent) {
-#if JAX_MKL_ISA == 2
-  return _mm512_maskz_scalef_ps(0xffff, v, exponent);
-#else
-  // In two steps, because 2^128 is not a float.
-  const U32 biased = (U32)Truncate(exponent) + 2 * 127;
-  const U32 half = biased >> 1;
-  return v * (F32)(half << 23) * (F32)((biased - half) << 23);
-#endif
-}
-
 // Within 2 units in the last place. Denormal results are 0.
 JAX_MKL_INLINE F32 Exp(F32 x) {
   const auto [exponent, fraction] = SplitExp(Clamp(x, Splat(kExpLowest), Splat(kExpHighest)));

@@ -113,16 +113,6 @@ class Walker {
   int64_t row_count_ = 0;
 };
 
-JAX_MKL_INLINE F32 Pick(F32 v, I32 index) {
-#if JAX_MKL_ISA == 2
-  return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)index, v);
-#elif JAX_MKL_ISA == 1
-  return _mm256_permutevar8x32_ps(v, (__m256i)index);
-#else
-  return Permute(v, v, index);
-#endif
-}
-
 // The channels that one pass over a run's taps covers.
 struct Block {
   float* panel;

@@ -192,13 +192,7 @@ void RunMoments(const ChannelShape& shape, const Tile& tile, const T* x, const f
 
 // The backward passes recompute this rather than read a mask, so all must round it alike.
 JAX_MKL_INLINE F32 Scaled(F32 centred, F32 gain, F32 bias) {
-#if JAX_MKL_ISA == 2
-  return _mm512_fmadd_ps(centred, gain, bias);
-#elif JAX_MKL_ISA == 1
-  return _mm256_fmadd_ps(centred, gain, bias);
-#else
-  return centred * gain + bias;
-#endif
+  return MultiplyAdd(centred, gain, bias);
 }
 
 }  // namespace

@@ -180,17 +180,6 @@ void MultiplyChunk(const ChunkProduct& product) {
   }
 }
 
-// Keeps NaN, like Clamp, for which the compiler takes twice the instructions.
-JAX_MKL_INLINE F32 Limit(F32 v, F32 low, F32 high) {
-#if JAX_MKL_ISA == 2
-  return _mm512_min_ps(high, _mm512_max_ps(low, v));
-#elif JAX_MKL_ISA == 1
-  return _mm256_min_ps(high, _mm256_max_ps(low, v));
-#else
-  return Clamp(v, low, high);
-#endif
-}
-
 // Finishes one vector of channels for each pixel. Of its `count` lanes, those from `real` on only
 // fill a block.
 template <bool kQuantized, class Residual, class Result>

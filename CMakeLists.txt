@@ -58,15 +58,26 @@ add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc)
 target_include_directories(settings SYSTEM INTERFACE "${deps}/onednn/include" "${deps}/xla/include")
 target_compile_options(settings INTERFACE
-  "-include${deps}/onednn/include/private_symbols.h"  # See build_support/bundle.py.
   -fno-lto  # It would mix code across instruction sets.
   -fno-math-errno -Wall -Wextra $<$<BOOL:${JAX_MKL_WERROR}>:-Werror>)
+# Comes before every file. See build_support/bundle.py.
+set(private_symbols "${deps}/onednn/include/private_symbols.h")
+# For code whose speed matters less than its time to compile. It never raises a lower level.
+if(CMAKE_CXX_FLAGS_RELEASE MATCHES "-O[23]")
+  set(light_optimisation $<$<CONFIG:Release>:-O1>)
+endif()
 
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_extension STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   NB_DOMAIN jax_mkl csrc/module.cc)
+# No call of a kernel goes through the bindings. nanobind's sources are written to be joined.
+get_target_property(nanobind_library _extension LINK_LIBRARIES)
+list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
+set_target_properties(${nanobind_library} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(${nanobind_library} PRIVATE ${light_optimisation})
+target_compile_options(_extension PRIVATE ${light_optimisation} "-include${private_symbols}")
 add_subdirectory(build_support/objects objects)
 target_link_libraries(_extension PRIVATE settings "${package_dir}/libjax_mkl_dnnl.so")
 # Hidden visibility still exports the standard library's templates, some compiled for AVX-512.

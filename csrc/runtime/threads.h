@@ -6,6 +6,9 @@
 
 namespace jax_mkl {
 
+// Enough tasks that a thread which starts late or runs slowly holds up the others little.
+inline constexpr int64_t kTasksPerThread = 8;
+
 class Threads {
  public:
   using Schedule = std::function<void(std::function<void()>)>;

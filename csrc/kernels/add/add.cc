@@ -4,6 +4,7 @@
 
 #include "kernels/add/loops.h"
 #include "runtime/checks.h"
+#include "runtime/machine.h"
 #include "runtime/memory.h"
 #include "runtime/target.h"
 
@@ -65,7 +66,7 @@ class Add {
     const int64_t bytes = SizeOf(sum_.dtype);
     const Options options{
         sum_.dtype, clamp_[0], clamp_[1],
-        columns.count * bytes % 64 == 0 && WorthStreaming(sum_.data, sum_.bytes())};
+        columns.count * bytes % kCacheLineBytes == 0 && WorthStreaming(sum_.data, sum_.bytes())};
     const int64_t width = std::min(columns.count, kTileSize), height = kTileSize / width;
     const int64_t across = CeilDiv(columns.count, width), down = CeilDiv(rows.count, height);
     const int64_t plane_size = rows.count * columns.count;

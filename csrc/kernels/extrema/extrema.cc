@@ -9,7 +9,6 @@ namespace jax_mkl::extrema {
 namespace {
 
 constexpr int64_t kTaskSize = 16384;
-constexpr int64_t kTasksPerThread = 8;
 // float32 counts exactly up to 2^24.
 constexpr int64_t kMostRowsInPart = 1 << 24;
 // Each part of a group writes a row that is read again, which must stay a small part of the work.

@@ -138,6 +138,15 @@ JAX_MKL_INLINE void AddMoments(double count, double distance, double sum, double
   total_squares += squares + distance * (2 * sum + count * distance);
 }
 
+[[gnu::noinline]] void AddColumnMoments(const Tile& tile, const float* shifts,
+                                        const float* origins) {
+  const float *sums = ColumnSums(tile, 0), *squares = ColumnSums(tile, 1);
+  ForColumns(tile, [&](int64_t channel, int64_t column, double count) {
+    AddMoments(count, double{shifts[column]} - origins[channel], sums[column], squares[column],
+               tile.sums[0][channel], tile.sums[1][channel]);
+  });
+}
+
 // Squares are summed in float32 about a shift, the mean of the first few values of a column or a
 // run. Those few hold enough of its variance that little cancels, whatever the mean is.
 constexpr int64_t kShiftLines = 8;
@@ -162,11 +171,7 @@ void BandMoments(const ChannelShape& shape, const Tile& tile, const T* x, const 
                  const F32 shifted = Load(x + at, count) - shift[0];
                  return Vectors<2>{shifted, shifted * shifted};
                });
-  const float *sums = ColumnSums(tile, 0), *squares = ColumnSums(tile, 1);
-  ForColumns(tile, [&](int64_t channel, int64_t column, double count) {
-    AddMoments(count, double{shifts[column]} - origins[channel], sums[column], squares[column],
-               tile.sums[0][channel], tile.sums[1][channel]);
-  });
+  AddColumnMoments(tile, shifts, origins);
 }
 
 template <class T>

@@ -12,7 +12,6 @@
 namespace jax_mkl::norm {
 namespace {
 
-constexpr int64_t kTasksPerThread = 8;
 // Enough rows to pay for a task's own sums of the parameters' gradients, and few enough to sum in
 // float32.
 constexpr int64_t kFewestRows = 64;

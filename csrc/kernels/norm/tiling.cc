@@ -4,12 +4,12 @@
 #include <numeric>
 
 #include "runtime/range.h"
+#include "runtime/threads.h"
 
 namespace jax_mkl::norm {
 namespace {
 
 constexpr int64_t kWidestVector = LanesOf(Isa::kAvx512);
-constexpr int64_t kTasksPerThread = 8;
 constexpr int64_t kSmallestTile = 16 << 10;
 constexpr int64_t kLargestTile = 128 << 10;
 // A narrower band would wait for its own sums to be stored.

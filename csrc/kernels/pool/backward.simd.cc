@@ -18,7 +18,7 @@ struct Source {
 // Which outputs of a row each input column of a tile collects from, worked out once per tile.
 class Collector {
  public:
-  Collector(const Problem& problem, Range columns, std::byte* scratch)
+  [[gnu::noinline]] Collector(const Problem& problem, Range columns, std::byte* scratch)
       : channels_(problem.channels),
         columns_(columns.size()),
         outputs_(problem.width.OutputsOver(columns)),
@@ -37,6 +37,11 @@ class Collector {
     first_output_ = taps + staged;
     first_tap_ = first_output_ + row;
     output_count_ = first_tap_ + row;
+
+    for (int64_t output = outputs_.begin; !problem.selects() && output < outputs_.end; ++output) {
+      std::fill_n(shares + (output - outputs_.begin) * channels_, channels_,
+                  1.0f / static_cast<float>(problem.Divisor(axis, output)));
+    }
 
     int64_t entry = 0;
     for (int64_t column = columns.begin; column < columns.end; ++column) {
@@ -119,9 +124,16 @@ class Collector {
     }
   }
 
-  // Staged by the caller, for the elements of outputs().
+  // Adds to `sums` what the staged gradients give through the staged taps.
+  [[gnu::noinline]] void CollectSelected(bool first) const {
+    Collect<true>([first, to = sums](int64_t i, F32 sum, int count) JAX_MKL_INLINE_LAMBDA {
+      Store(to + i, first ? sum : sum + Load(to + i, count), count);
+    });
+  }
+
+  // For the elements of outputs(). The caller stages the gradients and the taps.
   float* gradients;
-  float* shares;
+  float* shares;  // Of a mean: 1 over the width's part of the divisor.
   int32_t* taps;
   float* sums;  // Room for one row of the tile.
 
@@ -176,6 +188,35 @@ JAX_MKL_INLINE void ForWindowsOver(const Axis& axis, int64_t input, const Body& 
   }
 }
 
+// Calls body(source, is the first), and says if there was any. The tile needs `outputs` of a row.
+template <class Body>
+JAX_MKL_INLINE bool ForSources(const Problem& problem, Range outputs, const RowCursor& at,
+                               const Body& body) {
+  const Axis &depth = problem.depth, &height = problem.height;
+  bool first = true;
+  ForWindowsOver(depth, at.depth, [&](int64_t z, int64_t plane) JAX_MKL_INLINE_LAMBDA {
+    ForWindowsOver(height, at.height, [&](int64_t y, int64_t line) JAX_MKL_INLINE_LAMBDA {
+      const int64_t row = (at.image * depth.output + z) * height.output + y;
+      const Source source{
+          row * problem.output_row_size() + outputs.begin * problem.channels,
+          static_cast<int32_t>((plane * height.window + line) * problem.width.window),
+          problem.selects()
+              ? 1
+              : 1 / static_cast<float>(problem.Divisor(depth, z) * problem.Divisor(height, y))};
+      body(source, std::exchange(first, false));
+    });
+  });
+  return !first;
+}
+
+// One copy for all types. Returns how many sources there are.
+[[gnu::noinline]] size_t ListSources(const Problem& problem, Range outputs, const RowCursor& at,
+                                     Source* sources) {
+  size_t count = 0;
+  ForSources(problem, outputs, at, [&](Source source, bool) { sources[count++] = source; });
+  return count;
+}
+
 // Writes the rows of one tile.
 template <class T>
 class Spreader {
@@ -189,13 +230,7 @@ class Spreader {
         size_(tile.columns.size() * problem.channels),
         staged_size_(collector_.outputs().size() * problem.channels),
         ahead_(Lookahead(tile, problem.output_row_size() * sizeof(T)) / sizeof(T)),
-        writer_{buffers.streams, Lookahead(tile, problem.input_row_size() * sizeof(T))} {
-    const Range outputs = collector_.outputs();
-    for (int64_t output = outputs.begin; !problem.selects() && output < outputs.end; ++output) {
-      std::fill_n(collector_.shares + (output - outputs.begin) * problem.channels, problem.channels,
-                  1.0f / static_cast<float>(problem.Divisor(problem.width, output)));
-    }
-  }
+        writer_{buffers.streams, Lookahead(tile, problem.input_row_size() * sizeof(T))} {}
 
   void Run() const {
     const bool direct = problem_.workspace_dtype() == DType::kU8 && !collector_.by_lane() &&
@@ -213,37 +248,18 @@ class Spreader {
   }
 
  private:
-  // Calls body(source, is the first), and says if there was any.
-  template <class Body>
-  JAX_MKL_INLINE bool ForSources(const RowCursor& at, const Body& body) const {
-    const Axis &depth = problem_.depth, &height = problem_.height;
-    bool first = true;
-    ForWindowsOver(depth, at.depth, [&](int64_t z, int64_t plane) JAX_MKL_INLINE_LAMBDA {
-      ForWindowsOver(height, at.height, [&](int64_t y, int64_t line) JAX_MKL_INLINE_LAMBDA {
-        const int64_t row = (at.image * depth.output + z) * height.output + y;
-        const Source source{
-            row * problem_.output_row_size() + collector_.outputs().begin * problem_.channels,
-            static_cast<int32_t>((plane * height.window + line) * problem_.width.window),
-            problem_.selects()
-                ? 1
-                : 1 / static_cast<float>(problem_.Divisor(depth, z) * problem_.Divisor(height, y))};
-        body(source, std::exchange(first, false));
-      });
-    });
-    return !first;
-  }
-
   bool StagedMeanRow(const RowCursor& at, T* dx) const {
     float *const gradients = collector_.gradients, *const shares = collector_.shares;
-    const bool covered = ForSources(at, [&](Source source, bool first) {
-      const T* const dy = dy_ + source.position;
-      const int64_t ahead = ahead_ * sizeof(T);
-      ForVectors(staged_size_, [=](int64_t i, int count) JAX_MKL_INLINE_LAMBDA {
-        Prefetch(dy + i, ahead);
-        const F32 part = Load(dy + i, count) * (Load(shares + i) * source.share);
-        Store(gradients + i, first ? part : part + Load(gradients + i));
-      });
-    });
+    const bool covered =
+        ForSources(problem_, collector_.outputs(), at, [&](Source source, bool first) {
+          const T* const dy = dy_ + source.position;
+          const int64_t ahead = ahead_ * sizeof(T);
+          ForVectors(staged_size_, [=](int64_t i, int count) JAX_MKL_INLINE_LAMBDA {
+            Prefetch(dy + i, ahead);
+            const F32 part = Load(dy + i, count) * (Load(shares + i) * source.share);
+            Store(gradients + i, first ? part : part + Load(gradients + i));
+          });
+        });
     if (!covered) return false;
     collector_.Collect<false>([dx, writer = writer_](int64_t i, F32 sum, int count)
                                   JAX_MKL_INLINE_LAMBDA { writer.Put(dx + i, sum, count); });
@@ -252,8 +268,8 @@ class Spreader {
 
   bool DirectRow(const RowCursor& at, T* dx) const {
     Source sources[255];  // A byte workspace's window has no more rows.
-    size_t count = 0;
-    if (!ForSources(at, [&](Source source, bool) { sources[count++] = source; })) return false;
+    const size_t count = ListSources(problem_, collector_.outputs(), at, sources);
+    if (count == 0) return false;
     const auto collect = problem_.selects() ? &Collector::CollectDirectly<true, T>
                                             : &Collector::CollectDirectly<false, T>;
     (collector_.*collect)(dy_, static_cast<const uint8_t*>(buffers_.workspace), {sources, count},
@@ -265,17 +281,16 @@ class Spreader {
     const Workspace workspace(problem_, buffers_);
     float *const gradients = collector_.gradients, *const sums = collector_.sums;
     int32_t* const taps = collector_.taps;
-    const bool covered = ForSources(at, [&](Source source, bool first) {
-      const T* const dy = dy_ + source.position;
-      ForVectors(staged_size_, [=](int64_t i, int count) JAX_MKL_INLINE_LAMBDA {
-        Store(gradients + i, Load(dy + i, count));
-        const auto offsets = (U32)workspace.Load(source.position + i, count);
-        Store(taps + i, (I32)(offsets - static_cast<uint32_t>(source.offset)));
-      });
-      collector_.Collect<true>([=](int64_t i, F32 sum, int count) JAX_MKL_INLINE_LAMBDA {
-        Store(sums + i, first ? sum : sum + Load(sums + i, count), count);
-      });
-    });
+    const bool covered =
+        ForSources(problem_, collector_.outputs(), at, [&](Source source, bool first) {
+          const T* const dy = dy_ + source.position;
+          ForVectors(staged_size_, [=](int64_t i, int count) JAX_MKL_INLINE_LAMBDA {
+            Store(gradients + i, Load(dy + i, count));
+            const auto offsets = (U32)workspace.Load(source.position + i, count);
+            Store(taps + i, (I32)(offsets - static_cast<uint32_t>(source.offset)));
+          });
+          collector_.CollectSelected(first);
+        });
     if (!covered) return false;
     ForVectors(size_, [=, writer = writer_](int64_t i, int count)
                           JAX_MKL_INLINE_LAMBDA { writer.Put(dx + i, Load(sums + i), count); });

@@ -1,6 +1,7 @@
 // Pooling in one pass, a vector of channels at a time. Where windows overlap little it does no more
 // work than staging rows would, and memory is fetched all the while.
 #include "kernels/pool/results_simd.h"
+#include "runtime/machine.h"
 
 namespace jax_mkl::pool {
 namespace {
@@ -12,51 +13,59 @@ struct Taps {
   int32_t offset[kMostDirectTaps];
   int fresh_count = 0;
   int64_t fresh[kMostDirectTaps];  // The positions that no earlier window has read.
+  bool whole_rows = false;         // Whether no tap along the width is padding.
+  float share = 1;                 // Of a mean: 1 over its divisor.
 };
+
+// Runs only at the edges of a row, so all types and reductions share one copy.
+[[gnu::noinline]] void FindTaps(const Problem& problem, const RowCursor& at, int64_t column,
+                                Taps& __restrict taps) {
+  const Axis &depth = problem.depth, &height = problem.height, &width = problem.width;
+  const auto is_fresh = [](const Axis& axis, int64_t tap) {
+    return axis.dilation > 1 ? tap == axis.window - 1 : tap >= axis.window - axis.stride;
+  };
+  const Range planes = depth.Taps(at.depth), lines = height.Taps(at.height);
+  const Range across = width.Taps(column);
+  int count = 0, fresh_count = 0;
+  for (int64_t plane = planes.begin; plane < planes.end; ++plane) {
+    const int64_t z = at.image * depth.input + depth.Start(at.depth) + plane * depth.dilation;
+    for (int64_t line = lines.begin; line < lines.end; ++line) {
+      const int64_t y = z * height.input + height.Start(at.height) + line * height.dilation;
+      for (int64_t tap = across.begin; tap < across.end; ++tap) {
+        const int64_t position = (y * width.input + tap * width.dilation) * problem.channels;
+        taps.position[count] = position;
+        taps.offset[count++] =
+            static_cast<int32_t>((plane * height.window + line) * width.window + tap);
+        if (is_fresh(depth, plane) && is_fresh(height, line) && is_fresh(width, tap)) {
+          taps.fresh[fresh_count++] = position;
+        }
+      }
+    }
+  }
+  taps.count = count;
+  taps.fresh_count = fresh_count;
+  taps.whole_rows = across.size() == width.window;
+  if (problem.selects()) return;
+  taps.share = 1.0f / static_cast<float>(problem.Divisor(depth, at.depth) *
+                                         problem.Divisor(height, at.height) *
+                                         problem.Divisor(width, column));
+}
 
 // Calls body(taps, shift, output position, 1 / divisor) for each pixel of a tile. `shift` is to be
 // added to the taps' positions, so that they are worked out again only at the edges.
 template <class Body>
 JAX_MKL_INLINE void ForWindows(const Problem& problem, Tile tile, const Body& body) {
-  const Axis &depth = problem.depth, &height = problem.height, width = problem.width;
+  const Axis width = problem.width;
   const int64_t channels = problem.channels;
-  const auto is_fresh = [](const Axis& axis, int64_t tap) {
-    return axis.dilation > 1 ? tap == axis.window - 1 : tap >= axis.window - axis.stride;
-  };
   Taps taps;
-  RowCursor at(tile.rows.begin, depth.output, height.output);
+  RowCursor at(tile.rows.begin, problem.depth.output, problem.height.output);
   for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row, at.Next()) {
-    const Range planes = depth.Taps(at.depth), lines = height.Taps(at.height);
-    Range known{-1, -1};
-    float share = 1;
+    taps.whole_rows = false;
     for (int64_t column = tile.columns.begin; column < tile.columns.end; ++column) {
       const int64_t start = width.Start(column);
       const bool inside = start >= 0 && start + width.extent() <= width.input;
-      if (!inside || known.size() != width.window) {
-        known = width.Taps(column);
-        taps.count = taps.fresh_count = 0;
-        for (int64_t plane = planes.begin; plane < planes.end; ++plane) {
-          const int64_t z = at.image * depth.input + depth.Start(at.depth) + plane * depth.dilation;
-          for (int64_t line = lines.begin; line < lines.end; ++line) {
-            const int64_t y = z * height.input + height.Start(at.height) + line * height.dilation;
-            for (int64_t tap = known.begin; tap < known.end; ++tap) {
-              const int64_t position = (y * width.input + tap * width.dilation) * channels;
-              taps.position[taps.count] = position;
-              taps.offset[taps.count++] =
-                  static_cast<int32_t>((plane * height.window + line) * width.window + tap);
-              if (is_fresh(depth, plane) && is_fresh(height, line) && is_fresh(width, tap)) {
-                taps.fresh[taps.fresh_count++] = position;
-              }
-            }
-          }
-        }
-        if (!problem.selects()) {
-          share = 1.0f / static_cast<float>(problem.Divisor(depth, at.depth) *
-                                            problem.Divisor(height, at.height) *
-                                            problem.Divisor(width, column));
-        }
-      }
-      body(taps, start * channels, (row * width.output + column) * channels, share);
+      if (!inside || !taps.whole_rows) FindTaps(problem, at, column, taps);
+      body(taps, start * channels, (row * width.output + column) * channels, taps.share);
     }
   }
 }
@@ -64,7 +73,7 @@ JAX_MKL_INLINE void ForWindows(const Problem& problem, Tile tile, const Body& bo
 template <int kVectors, class T>
 JAX_MKL_INLINE void PrefetchFresh(const Taps& taps, const T* input, int64_t at) {
   for (int tap = 0; tap < taps.fresh_count; ++tap) {
-    for (size_t byte = 0; byte < kVectors * kLanes * sizeof(T); byte += 64) {
+    for (size_t byte = 0; byte < kVectors * kLanes * sizeof(T); byte += kCacheLineBytes) {
       Prefetch(input + (at + taps.fresh[tap]), kLeastLookahead + byte);
     }
   }

@@ -5,13 +5,14 @@
 
 #include "kernels/pool/tiling.h"
 #include "kernels/pool/trial.h"
+#include "runtime/machine.h"
 #include "runtime/memory.h"
 
 namespace jax_mkl::pool {
 namespace {
 
-// Well inside any core's second-level cache.
-constexpr int64_t kPieceBytes = 192 << 10;
+// A piece is read twice, so it must stay well inside the second-level cache.
+int64_t PieceBytes() { return ThisMachine().l2_bytes * 3 / 20; }
 // Beyond the caches our own loops are faster, because they prefetch and stream.
 constexpr int64_t kLargestInput = 4 << 20;
 // oneDNN unrolls the window's width into code.
@@ -148,7 +149,7 @@ ForwardPlan PlanForward(const Problem& problem, bool with_workspace) {
   Problem piece = problem;
   const Slabs slabs(problem);
   const Axis& outer = slabs.outer;
-  const int64_t slabs_per_piece = kPieceBytes / (slabs.input * SizeOf(problem.dtype));
+  const int64_t slabs_per_piece = PieceBytes() / (slabs.input * SizeOf(problem.dtype));
 
   ForwardPlan plan;
   int64_t band_size = std::max<int64_t>(slabs_per_piece / outer.stride, 1);

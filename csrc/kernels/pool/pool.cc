@@ -34,7 +34,7 @@ void LimitThreads(Call& call, const Problem& problem) {
 }
 
 Buffers WithStreaming(Buffers buffers, const Array& result, int64_t channels) {
-  constexpr int64_t kLine = 64 / sizeof(float);
+  constexpr int64_t kLine = kCacheLineBytes / sizeof(float);
   buffers.streams = channels % kLine == 0 && WorthStreaming(result.data, result.bytes());
   return buffers;
 }

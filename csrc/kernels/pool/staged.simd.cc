@@ -16,6 +16,19 @@ struct Rows {
   int64_t ahead;  // In bytes, for prefetching.
 };
 
+// What runs once for a tile is not inlined, or each type and reduction would compile it again.
+template <class T>
+[[gnu::noinline]] void Fill(T* to, Range lanes, T value) {
+  std::fill_n(to + lanes.begin, lanes.size(), value);
+}
+
+template <class T>
+[[gnu::noinline]] void FillDivisors(T* to, const Problem& problem, Range columns) {
+  for (int64_t column = columns.begin; column < columns.end; ++column, to += problem.channels) {
+    std::fill_n(to, problem.channels, static_cast<T>(problem.Divisor(problem.width, column)));
+  }
+}
+
 // The geometry of one tile along the width.
 struct Sweep {
   Sweep(const Problem& problem, Range columns) : channels(problem.channels) {
@@ -92,8 +105,8 @@ class Extreme {
                  StagedLanes(ForwardSpan(problem.width, columns.size()) * problem.channels)) {}
 
   void Pad(Range staged) const {
-    std::fill_n(values_ + staged.begin, staged.size(), -kInfinity);
-    if (kTracks) std::fill_n(offsets_ + staged.begin, staged.size(), kPadding);
+    Fill(values_, staged, -kInfinity);
+    if (kTracks) Fill(offsets_, staged, kPadding);
   }
 
   template <int kCount>
@@ -181,13 +194,10 @@ class Mean {
         sums_(reinterpret_cast<Sum*>(scratch)),
         divisors_(sums_ +
                   StagedLanes(ForwardSpan(problem.width, columns.size()) * problem.channels)) {
-    for (int64_t column = columns.begin; column < columns.end; ++column) {
-      std::fill_n(divisors_ + (column - columns.begin) * problem.channels, problem.channels,
-                  static_cast<Sum>(problem.Divisor(problem.width, column)));
-    }
+    FillDivisors(divisors_, problem, columns);
   }
 
-  void Pad(Range staged) const { std::fill_n(sums_ + staged.begin, staged.size(), 0); }
+  void Pad(Range staged) const { Fill(sums_, staged, Sum{}); }
 
   template <int kCount>
   void Fold(const Rows<T> rows, bool first) const {

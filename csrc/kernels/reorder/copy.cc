@@ -3,11 +3,13 @@
 #include <cstring>
 
 #include "kernels/reorder/pieces.h"
+#include "runtime/machine.h"
 
 namespace jax_mkl::reorder {
 namespace {
 
-constexpr int64_t kTileBytes = 16 << 10;
+// A tile and its copy fit the first-level cache together.
+int64_t TileBytes() { return ThisMachine().l1_bytes / 3 / kCacheLineBytes * kCacheLineBytes; }
 // A tile of a transposition reads from this many lines, which stay in the first-level cache.
 constexpr int64_t kScatteredColumns = 32;
 
@@ -47,7 +49,7 @@ void CopyPiece(const Piece& piece, int64_t element_bytes, const void* source, vo
     rows = *innermost;
     outer.erase(innermost);
   }
-  const int64_t tile = kTileBytes / element_bytes;
+  const int64_t tile = TileBytes() / element_bytes;
   const bool transposes = rows.count > 1 && rows.from < columns.from;
   const int64_t width =
       std::min(columns.count, transposes ? std::max(kScatteredColumns, tile / rows.count) : tile);

@@ -1,19 +1,12 @@
 // What AVX-512 and AVX2 do better than portable.h, which says what each operation means.
 #pragma once
 
+#include <immintrin.h>
+
 #include <bit>
 #include <type_traits>
 
 #include "runtime/simd/portable.h"
-
-// GCC 12 warns about the deliberately undefined vectors inside its own intrinsics.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <immintrin.h>
-#pragma GCC diagnostic pop
 
 namespace jax_mkl::simd {
 namespace {

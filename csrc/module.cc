@@ -112,7 +112,9 @@ NB_MODULE(_extension, module) {
   module.def("targets", Targets);
   module.def("describe", Describe, nb::call_guard<nb::gil_scoped_release>());
   module.def("facts", Facts);
+  module.def("is_own_kernel", [](const std::string& name) { return IsOwnKernel(name); });
   module.def("limit_threads", ExchangeThreadLimit);
+  module.def("thread_limit", MostThreadsPerCall);
   module.def("advise_huge_pages", [](uintptr_t address, int64_t bytes) {
     AdviseHugePages(reinterpret_cast<void*>(address), bytes);
   });

@@ -43,7 +43,7 @@ void RunGuarded(const Target& target, const Call& call) {
   copy_all(results, call.results);
 
   // oneDNN's primitives count themselves, since one call may run several.
-  if (const std::string name = target.describe(described); name.find("loops") != name.npos) {
+  if (const std::string name = target.describe(described); IsOwnKernel(name)) {
     const std::string_view operation = target.name.substr(std::string_view("jax_mkl_").size());
     CountRun({operation, name, call.Operand(0).dtype});
   }

@@ -31,6 +31,9 @@ ShapeKinds KindsOfAxis(int64_t input, int64_t taps, int64_t stride, int64_t dila
 ShapeKinds KindsOfChannels(int64_t channels);
 std::vector<std::string> NamesOf(ShapeKinds kinds);
 
+// Whether a kernel is ours and not oneDNN's, by the name that its target describes it with.
+inline bool IsOwnKernel(std::string_view name) { return name.find("loops") != name.npos; }
+
 struct Usage {
   std::string_view operation;  // Such as "conv_filter_grad". A literal, or part of one.
   std::string implementation;  // Such as "jit_1x1:avx2".

@@ -28,11 +28,20 @@ int64_t Reach(const Axis& axis) {
   return std::max<int64_t>(axis.Start(axis.output - 1) + axis.window - axis.input, 0);
 }
 
+int64_t InputBytes(const Problem& problem) {
+  return problem.input_rows() * problem.input_row_size() * SizeOf(problem.dtype);
+}
+
+bool IsWanted(const Problem& problem, Preference preference) {
+  if (preference != Preference::kNone) return preference == Preference::kOneDnn;
+  return problem.channels >= LanesOf(CurrentIsa()) &&
+         (InputBytes(problem) <= kLargestInput || !IsFloat(problem.dtype));
+}
+
 bool GeometrySuits(const Problem& problem) {
-  const int64_t bytes = problem.input_rows() * problem.input_row_size() * SizeOf(problem.dtype);
-  if (bytes > kLargestInput && IsFloat(problem.dtype)) return false;
-  if (problem.channels < LanesOf(CurrentIsa()) || problem.width.window > kWidestWindow)
-    return false;
+  if (problem.width.window > kWidestWindow) return false;
+  // The generated code for floats keeps distances within an image in 32 bits.
+  if (IsFloat(problem.dtype) && InputBytes(problem) / problem.images > INT32_MAX) return false;
   if (problem.reduction != Reduction::kMax && problem.reduction != Reduction::kMean &&
       problem.reduction != Reduction::kMeanWithPadding) {
     return false;
@@ -131,17 +140,18 @@ Tile TileOf(const Problem& problem, Range elements) {
 
 }  // namespace
 
-bool OneDnnSuitsForward(const Problem& problem, bool with_workspace) {
+bool OneDnnSuitsForward(const Problem& problem, bool with_workspace, Preference preference) {
   // Its integer averages round half to even, and its integer workspace has no generated kernel.
   const bool exact = IsFloat(problem.dtype) || (problem.selects() && !with_workspace);
-  return exact && GeometrySuits(problem);
+  return exact && IsWanted(problem, preference) && GeometrySuits(problem);
 }
 
-bool OneDnnSuitsBackward(const Problem& problem, int threads) {
+bool OneDnnSuitsBackward(const Problem& problem, int threads, Preference preference) {
   // It adds each window's gradient to memory: in the narrow type, and slowly where many overlap.
   // With too few images it splits the channels, so that threads share cache lines.
-  return problem.dtype == DType::kF32 && !problem.OverlapsMoreThan(2.5) &&
-         problem.images >= threads && GeometrySuits(problem);
+  const bool slow = problem.OverlapsMoreThan(2.5) || problem.images < threads;
+  return problem.dtype == DType::kF32 && (!slow || preference == Preference::kOneDnn) &&
+         IsWanted(problem, preference) && GeometrySuits(problem);
 }
 
 ForwardPlan PlanForward(const Problem& problem, bool with_workspace) {

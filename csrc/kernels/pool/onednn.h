@@ -23,9 +23,10 @@ struct ForwardPlan {
   Primitive last_images;  // For a last piece with fewer images.
 };
 
-// Cheap tests, which spare the other problems a look-up in the plan cache.
-bool OneDnnSuitsForward(const Problem& problem, bool with_workspace);
-bool OneDnnSuitsBackward(const Problem& problem, int threads);
+// Whether oneDNN can be right, and is either asked for or likely to be faster. These are cheap
+// tests, which spare the other problems a look-up in the plan cache.
+bool OneDnnSuitsForward(const Problem& problem, bool with_workspace, Preference preference);
+bool OneDnnSuitsBackward(const Problem& problem, int threads, Preference preference);
 
 ForwardPlan PlanForward(const Problem& problem, bool with_workspace);
 void RunForward(const ForwardPlan& plan, const Problem& problem, const Buffers& buffers,

@@ -66,7 +66,7 @@ class Forward {
     call.RequireCounts(1, workspace ? 2 : 1);
     if (call.Result(0).size() == 0) return;
     LimitThreads(call, problem_);
-    if (!OneDnnSuitsForward(problem_, workspace)) return;
+    if (!OneDnnSuitsForward(problem_, workspace, call.preference())) return;
     plan_ = call.Plan<ForwardPlan>([&] { return PlanForward(problem_, workspace); });
     if (plan_->bands.empty()) plan_ = nullptr;
   }
@@ -114,7 +114,7 @@ class Backward {
     Require(IsFloat(problem_.dtype), "gradients must be floats, got ", call.Operand(0));
     if (call.Result(0).size() == 0 || call.Operand(0).size() == 0) return;
     LimitThreads(call, problem_);
-    if (!OneDnnSuitsBackward(problem_, call.threads.count())) return;
+    if (!OneDnnSuitsBackward(problem_, call.threads.count(), call.preference())) return;
     plan_ = call.Plan<Primitive>([&] { return PlanBackward(problem_, call.threads); });
     if (!*plan_) plan_ = nullptr;
   }

@@ -1,4 +1,4 @@
-// The copy for what oneDNN has no fast kernel for, or would not keep bit for bit.
+// Our own copy. It also takes what oneDNN has no fast kernel for, or would not keep bit for bit.
 #include <algorithm>
 #include <cstring>
 

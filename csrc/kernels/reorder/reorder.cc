@@ -36,14 +36,18 @@ Primitive MakeCopy(const Piece& piece, DType carrier) {
   if (!source || !target) return {};
   const dnnl::reorder::primitive_desc descriptor(Engine(), source, Engine(), target,
                                                  SharedAttributes(), true);
-  if (!descriptor || !std::string_view(descriptor.impl_info_str()).starts_with("jit")) return {};
+  const std::string_view name = descriptor ? descriptor.impl_info_str() : "";
+  if (!name.starts_with("jit") && !name.starts_with("brgemm")) return {};
   return {descriptor, {DNNL_ARG_FROM, DNNL_ARG_TO}, "reorder", carrier};
 }
 
 // Empty where oneDNN has no generated kernel that may run.
-Primitive PlanCopy(const Piece& piece, DType dtype, const Threads& threads) {
+Primitive PlanCopy(const Piece& piece, DType dtype, const Threads& threads, Preference preference) {
+  if (preference >= Preference::kNative) return {};
   const Primitive primitive = MakeCopy(piece, Carrier(dtype));
-  if (!primitive) return {};
+  // Large transpositions get the copy of oneDNN's matmul, which runs only where it is asked for.
+  const bool wanted = preference == Preference::kOneDnn || primitive.name().starts_with("jit");
+  if (!primitive || !wanted) return {};
   // Until 3.8.1 this one took a view with gaps for a dense array (oneDNN#3280).
   const bool known_fault = OneDnnMinorVersion() < 9 && primitive.name().starts_with("jit_direct");
   const bool may_run = MayRun(primitive.usage(), known_fault, [&] {
@@ -68,15 +72,18 @@ class Reorder {
     plan_ = call.Plan<Plan>([&] {
       Plan plan{CutIntoPieces(call), {}};
       for (const Piece& piece : plan.pieces.copies) {
-        plan.primitives.push_back(PlanCopy(piece, call.Result(0).dtype, call.threads));
+        plan.primitives.push_back(
+            PlanCopy(piece, call.Result(0).dtype, call.threads, call.preference()));
       }
       return plan;
     });
   }
 
   std::string Name() const {
-    const auto& primitives = plan_->primitives;
-    return !primitives.empty() && primitives[0] ? primitives[0].name() : "loops:copy";
+    for (const Primitive& primitive : plan_->primitives) {
+      if (primitive) return primitive.name();
+    }
+    return "loops:copy";
   }
 
   void Run() const {

@@ -6,6 +6,7 @@ from jax_mkl.core.backend import backend
 from jax_mkl.core.blocked import Blocked
 from jax_mkl.core.export import export
 from jax_mkl.core.info import info
+from jax_mkl.core.tuning.tuner import autotune
 from jax_mkl.ops.add import add
 from jax_mkl.ops.conv import (
     conv,
@@ -43,6 +44,7 @@ __all__ = [
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "add",
+    "autotune",
     "avg_pool",
     "backend",
     "batch_norm",

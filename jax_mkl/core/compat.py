@@ -80,8 +80,8 @@ def result_types(ctx: mlir.LoweringRuleContext) -> list[Any]:
     return [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
 
 
-# What follows is for `accelerate`, `explain` and `enable` alone. It is looked up late, so that a
-# JAX release which moves it breaks nothing else.
+# What follows is for `accelerate`, `explain`, `enable` and `autotune` alone. It is looked up late,
+# so that a JAX release which moves it breaks nothing else.
 
 
 def _late(module: str, name: str) -> Any:

@@ -1,7 +1,9 @@
 """One call of a native target: what it would run, and how it enters a program."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -12,9 +14,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_mkl.core import compat, native
+from jax_mkl.core.backend import PREFERENCES, Backend
 
 # Routing treats an axis of symbolic size, which `jax.export` allows, as having this many entries.
 _NOMINAL_SIZE = 32
+
+_preference = ContextVar("preference", default=0)
 
 
 class Shaped(Protocol):
@@ -32,6 +37,16 @@ def nominal_shape(array: Shaped) -> tuple[int, ...]:
     return tuple(_NOMINAL_SIZE if jax.export.is_symbolic_dim(n) else n for n in array.shape)
 
 
+@contextmanager
+def preferring(backend: Backend) -> Iterator[None]:
+    """Each ``CustomCall`` that is made inside asks for this backend's kernel. Also a decorator."""
+    token = _preference.set(PREFERENCES.get(backend, 0))
+    try:
+        yield
+    finally:
+        _preference.reset(token)
+
+
 @dataclass(frozen=True, eq=False)
 class CustomCall:
     """A target with its attributes. Call it on arrays, inside a ``Route``'s ``run``."""
@@ -46,6 +61,8 @@ class CustomCall:
     batch_axes: int = 0
     # Operand index -> the index of the result that may overwrite it.
     aliases: Mapping[int, int] = field(default_factory=dict)
+    # The attribute "prefer". It never decides whether the call can run, only on whose kernel.
+    preference: int = field(default_factory=_preference.get)
 
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:
         return list(_custom_call_p.bind(*operands, call=self))
@@ -53,20 +70,26 @@ class CustomCall:
     def kernel(self, *operands: Shaped) -> str:
         """The name of the kernel that this machine would run, or "" if it has none."""
         assert native.extension is not None
+        name: str = native.extension.describe(*self._description(operands))
+        return name
+
+    def _description(self, operands: Sequence[Shaped]) -> tuple[Any, ...]:
+        """The call as it would reach its target here, in the form that the extension takes."""
         lists = self.attribute_arrays().items()
-        name: str = native.extension.describe(
+        return (
             self.target,
             [(np.dtype(array.dtype).name, nominal_shape(array)) for array in operands],
             [(np.dtype(array.dtype).name, nominal_shape(array)) for array in self.results],
             {key: values.tolist() for key, values in lists if values.dtype == np.int64},
             {key: values.tolist() for key, values in lists if values.dtype == np.float64},
-            native.usable_cores(),
+            native.threads_per_call(),
         )
-        return name
 
     def attribute_arrays(self) -> dict[str, np.ndarray]:
         assert native.extension is not None
         named = {**self.attributes, "version": native.extension.ATTRIBUTE_VERSION}
+        if self.preference:
+            named["prefer"] = self.preference
         arrays = {key: np.ravel(value) for key, value in named.items()}
         return {
             key: values.astype(np.float64 if values.size and values.dtype.kind == "f" else np.int64)

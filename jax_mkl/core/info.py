@@ -7,12 +7,12 @@ import jax
 import jaxlib
 
 from jax_mkl._version import __version__
-from jax_mkl.core import native
+from jax_mkl.core import machine, native
 from jax_mkl.core.backend import current_backend
 
 
 def info() -> dict[str, Any]:
-    """Versions, the instruction set, the threading runtime and cache counters.
+    """Versions, the instruction set, the threads of a call and cache counters.
 
     ``python -m jax_mkl`` prints the same. In a build without the extension, ``onednn_source``
     is None and the entries after it are absent.
@@ -28,7 +28,8 @@ def info() -> dict[str, Any]:
         "jaxlib": jaxlib.__version__,
         "python": platform.python_version(),
         "backend": current_backend(),
-        "cores": native.usable_cores(),
+        "cores": machine.usable_cores(),
+        "max_threads": native.threads_per_call(),
         "onednn_source": native.ONEDNN_SOURCE,
         **(native.extension.facts() if native.extension else {}),
     }

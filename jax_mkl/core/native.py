@@ -1,14 +1,13 @@
 """Loads the extension and registers its targets with XLA."""
 
 import importlib
-import os
 from types import ModuleType
 
 import jax
 import jaxlib
 
 from jax_mkl._version import __version__
-from jax_mkl.core import compat
+from jax_mkl.core import compat, machine
 
 
 def _import_package() -> ModuleType:
@@ -40,17 +39,13 @@ def _load_extension() -> ModuleType:
     for name, handler in targets.items():
         jax.ffi.register_ffi_target(name, handler, platform="cpu")
         jax.ffi.register_ffi_target_as_batch_partitionable(name)
+    module.limit_threads(machine.thread_cap())
     return module
 
 
-def usable_cores() -> int:
-    """The size that XLA gives its thread pool: as asked for, or the cores that we may run on."""
-    for variable in ("PJRT_NPROC", "NPROC"):
-        if os.environ.get(variable, "").isdecimal():
-            return max(int(os.environ[variable]), 1)
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def threads_per_call() -> int:
+    """The most threads that a call gets: those of XLA's pool, up to the cap."""
+    return min(machine.pool_size(), extension.thread_limit() if extension else machine.thread_cap())
 
 
 ONEDNN_SOURCE: str | None = _import_package().ONEDNN_SOURCE

@@ -1,7 +1,7 @@
 """The factory that turns an op's description into a JAX primitive with all of its rules."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,11 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jax_mkl.core import compat, native, sharding
 from jax_mkl.core.arguments import repeated
-from jax_mkl.core.backend import Backend, current_backend
-from jax_mkl.core.custom_call import Shaped
+from jax_mkl.core.backend import Backend, current_backend, is_forced
+from jax_mkl.core.custom_call import Shaped, preferring
 from jax_mkl.core.routing import Declined, Route, Run, element_count
+from jax_mkl.core.tuning.contest import Problem
+from jax_mkl.core.tuning.tuner import tuner_for
 
 Params = dict[str, Any]
 _EMPTY = Declined("the result is empty")
@@ -84,19 +86,27 @@ class Op:
         return list(self.primitive.bind(*aligned, backend=backend or current_backend(), **params))
 
     def choose(self, *operands: Shaped, backend: Backend, **params: Any) -> Route | Declined:
-        """What a CPU runs for these operands."""
+        """What a CPU runs for these operands. It follows autotuning's choice, but times nothing."""
+        problem = Problem(self, operands, params)
+        tuner = tuner_for(problem) if backend == "auto" else None
+        if tuner and (winner := tuner.choice(problem)):
+            if winner == "xla":
+                return Declined("autotune found no kernel that is clearly faster than XLA")
+            backend = winner
         if backend == "xla":
             return Declined('backend("xla") is in force')
         if not any(map(element_count, self.results(*operands, **params))):
             return _EMPTY
-        route = (
-            self.route(*operands, **params)
-            if native.extension
-            else Declined("jax_mkl was built without its extension")
-        )
-        if isinstance(route, Route) and route.objection and backend == "auto":
-            return Declined(route.objection)
-        return route
+        if not native.extension:
+            return Declined("jax_mkl was built without its extension")
+        with preferring(backend):
+            route = self.route(*operands, **params)
+        if isinstance(route, Declined):
+            return route
+        if route.objection and backend == "auto":
+            return Declined(str(route.objection), until_timed=bool(tuner))
+        # A route may make some of its calls only when it is traced.
+        return replace(route, run=preferring(backend)(route.run))
 
     def _batch_counts(self, operands: Sequence[Shaped], params: Params) -> Sequence[int]:
         counts = self.batch_axes(*operands, **params)
@@ -125,14 +135,18 @@ class Op:
     ) -> Any:
         avals: Sequence[Any] = ctx.avals_in
         devices = sharding.device_count(ctx.module_context.axis_context)
+        problem = Problem(self, avals, params)
+        tuner = tuner_for(problem) if on_cpu and backend == "auto" else None
+        # Where XLA splits the program, the shapes that a call will see are not known here.
+        if tuner and devices == 1 and compat.lowers_for_cpu_alone(ctx):
+            tuner.tune(problem)
         route = self.choose(*avals, backend=backend if on_cpu else "xla", **params)
-        if on_cpu and backend == "onednn" and isinstance(route, Declined) and route != _EMPTY:
-            raise ValueError(
-                f'{self.name}: backend("onednn") has no custom call for this: {route.reason}'
-            )
+        if on_cpu and isinstance(route, Declined) and route != _EMPTY:
+            refuse_if_forced(self.name, backend, route)
         run = route.run if isinstance(route, Route) else partial(self.formula, **params)
         if isinstance(route, Route) and self.split and devices > 1:
-            run = self.split(self, devices, avals[0], backend=backend, **params) or run
+            split = self.split(self, devices, avals[0], backend=backend, **params)
+            run = preferring(backend)(split) if split else run
         return mlir.lower_fun(sharding.left_to_compiler(run, ctx.avals_out))(ctx, *args)
 
     def _linear_jvp(
@@ -175,6 +189,13 @@ class Op:
 
 # Finds the op behind an equation.
 OPS: dict[Primitive, Op] = {}
+
+
+def refuse_if_forced(op: str, backend: Backend, declined: Declined) -> None:
+    if is_forced(backend):
+        raise ValueError(
+            f'{op}: backend("{backend}") has no custom call for this: {declined.reason}'
+        )
 
 
 def zero_tangent(primal: Any) -> ad.Zero:

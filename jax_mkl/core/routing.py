@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_mkl.core import native
 from jax_mkl.core.custom_call import Shaped, nominal_shape
 
 # What kernels read and write as floats. They compute in float32.
@@ -16,6 +18,14 @@ KERNEL_FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 
 Run = Callable[..., Sequence[jax.Array]]
+# Whose code runs an op, by the name of the backend that asks for it.
+Owner = Literal["onednn", "native", "xla"]
+
+_NO_KERNEL = "lax"
+
+
+class Fuses(str):
+    """An objection that rests on XLA's fusion, which no timing of the op alone can overrule."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +36,15 @@ class Route:
     # its `CustomCall`s. It is traced while lowering, so it is never differentiated or mapped.
     run: Run
     kernel: str
-    # Why XLA is the better choice here, if it is. Only `backend("onednn")` overrules this.
+    # Why XLA is the better choice here, if it is. A forced backend or a timing overrules this.
     objection: str | None = None
+
+    @property
+    def owner(self) -> Owner:
+        if self.kernel == _NO_KERNEL:
+            return "xla"
+        assert native.extension is not None
+        return "native" if native.extension.is_own_kernel(self.kernel) else "onednn"
 
 
 @dataclass(frozen=True)
@@ -35,6 +52,13 @@ class Declined:
     """The op stays with XLA."""
 
     reason: str
+    # Whether autotuning has yet to time the op, and may then take the custom call after all.
+    until_timed: bool = False
+
+
+def is_ruled_out(route: Route | Declined) -> bool:
+    """Whether to bind the op would only lower to XLA's formula."""
+    return isinstance(route, Declined) and not route.until_timed
 
 
 def element_count(array: Shaped) -> int:
@@ -53,5 +77,5 @@ def size_objection(array: Shaped, fewest: int) -> str | None:
 def tangent_route(formula: Run) -> Callable[..., Route]:
     """The route of an op that is there to be transposed, and runs only in forward mode."""
     return lambda *_, **params: Route(
-        partial(formula, **params), "lax", "XLA fuses forward-mode tangents"
+        partial(formula, **params), _NO_KERNEL, Fuses("XLA fuses forward-mode tangents")
     )

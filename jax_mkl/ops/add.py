@@ -19,7 +19,7 @@ from jax_mkl.core.custom_call import CustomCall, Shaped
 from jax_mkl.core.derivatives import wanted
 from jax_mkl.core.exact import KERNEL_DTYPES
 from jax_mkl.core.primitive import Op, zero_tangent
-from jax_mkl.core.routing import Declined, Route, Run, dtype_refusal
+from jax_mkl.core.routing import Declined, Fuses, Route, Run, dtype_refusal
 from jax_mkl.ops.layout.reorder import block_like
 
 
@@ -112,7 +112,7 @@ def _route(x: Shaped, y: Shaped, *, clamp: Activation) -> Route | Declined:
     if refusal := dtype_refusal(x, KERNEL_DTYPES):
         return refusal
     call = _call(x, y, clamp)
-    return Route(call, call.kernel(x, y), "XLA fuses a sum with its neighbours")
+    return Route(call, call.kernel(x, y), Fuses("XLA fuses a sum with its neighbours"))
 
 
 def _split(*_: Any, clamp: Activation, backend: Backend) -> Run:

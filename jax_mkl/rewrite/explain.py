@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax_mkl.core import compat
 from jax_mkl.core.backend import Backend, current_backend
 from jax_mkl.core.primitive import OPS
-from jax_mkl.core.routing import Declined, Route
+from jax_mkl.core.routing import Declined, Owner, Route
 from jax_mkl.rewrite import calls
 from jax_mkl.rewrite.accelerate import original
 from jax_mkl.rewrite.graph import Node, Value
@@ -19,7 +19,7 @@ from jax_mkl.rewrite.interpreter import Rewriter
 from jax_mkl.rewrite.probe import route_of, routes_of
 from jax_mkl.rewrite.state import call_traced, is_numpy_array
 
-_HEADINGS = ("op", "where", "inputs", "output", "kernel", "fused, or why XLA keeps it")
+_HEADINGS = ("op", "where", "inputs", "output", "backend", "kernel", "fused, or why XLA keeps it")
 _AFTER_GRAD = (
     "This function already holds a gradient, so only single ops are replaced. To have norms and "
     "activations fused too, accelerate the model or the loss and differentiate that: "
@@ -39,12 +39,13 @@ class Row:
     kernel: str | None
     fused: tuple[str, ...] = ()
     reason: str | None = None
+    backend: Owner = "xla"  # Whose kernel it is.
 
     def cells(self) -> tuple[str, ...]:
         inputs = " ".join(map(_type_text, self.inputs))
         remark = self.reason or " + ".join(self.fused)
         output = "" if self.output is None else _type_text(self.output)
-        return self.op, self.where, inputs, output, self.kernel or "XLA", remark
+        return self.op, self.where, inputs, output, self.backend, self.kernel or "XLA", remark
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,8 +108,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     Returns:
         A table for a terminal or a notebook. It is also a sequence of rows with the fields ``op``,
-        ``where``, ``inputs``, ``output``, ``kernel``, ``fused`` and ``reason``. Its ``advice`` says
-        what would gain more.
+        ``where``, ``inputs``, ``output``, ``kernel``, ``fused``, ``reason`` and ``backend``. The
+        last says whose kernel it is: "onednn", "native" or "xla". Its ``advice`` says what would
+        gain more.
 
     Example:
         >>> import jax, jax.numpy as jnp, jax_mkl
@@ -181,7 +183,14 @@ def _row(node: Node, backend: Backend) -> Row | None:
     kernels = dict.fromkeys(route.kernel for route in routes if isinstance(route, Route))
     reason = next((route.reason for route in routes if isinstance(route, Declined)), None)
     types = tuple(map(_type, inputs)), _type(output[0]) if output else None
-    return Row(op, str(node.scope), *types, ", ".join(kernels) or None, tuple(fused), reason)
+    kernel = ", ".join(kernels) or None
+    return Row(op, str(node.scope), *types, kernel, tuple(fused), reason, _owner(routes))
+
+
+def _owner(routes: Sequence[Route | Declined]) -> Owner:
+    """Of an op that takes several calls, oneDNN has only the main one and we have the rest."""
+    owners = {route.owner for route in routes if isinstance(route, Route)}
+    return "onednn" if "onednn" in owners else "native" if "native" in owners else "xla"
 
 
 def _hides_a_program(node: Node) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from jax.extend import source_info_util
 
 from jax_mkl.core import compat
-from jax_mkl.core.backend import Backend, backend
+from jax_mkl.core.backend import Backend, using
 from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.rewrite import calls, layouts, patterns
 from jax_mkl.rewrite.calls import Orders
@@ -79,7 +79,7 @@ class Rewriter:
             self.observer(node)
         programs = calls.programs_in(node.name, node.params)
         if node.kernel:
-            with backend(self.backend):
+            with using(self.backend):
                 node.kernel.run(environment)
         elif programs and self.observer:
             # An observer that is new to the caches sees a program again each time it is called.

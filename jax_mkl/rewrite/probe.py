@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax_mkl.core import compat
-from jax_mkl.core.backend import Backend
-from jax_mkl.core.backend import backend as using
+from jax_mkl.core.backend import Backend, using
 from jax_mkl.core.primitive import OPS
 from jax_mkl.core.routing import Declined, Route
 from jax_mkl.rewrite.graph import Kernel, Value

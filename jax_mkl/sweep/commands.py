@@ -4,12 +4,10 @@ import argparse
 import math
 import os
 import platform
-import re
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-from jax_mkl.core import native
+from jax_mkl.core import machine, native
 from jax_mkl.sweep import driver
 from jax_mkl.sweep.worker import FAMILIES, Job
 
@@ -70,12 +68,6 @@ def main(arguments: Sequence[str]) -> int:
     return int(not findings.clean)
 
 
-def _processor() -> str:
-    listing = Path("/proc/cpuinfo").read_text()
-    fields = re.findall(r"^(model name|cpu family|model)\s*: (.*)", listing, re.MULTILINE)
-    return ", ".join(f"{name} {value}" for name, value in dict(fields).items())
-
-
 def check() -> int:
     """Sweep for a fixed time with the instruction set in force, and print the rest of a report."""
     if native.extension is None:
@@ -85,12 +77,12 @@ def check() -> int:
     settings = [
         f"{name}={value}" for name, value in os.environ.items() if name.startswith(prefixes)
     ]
-    print(f"{'processor':<18} {_processor()}")
+    print(f"{'processor':<18} {machine.processor()}")
     print(f"{'system':<18} {platform.platform()}")
     print(f"{'environment':<18} {' '.join(sorted(settings)) or 'none'}")
     print(f"\nChecking the kernels against NumPy for {_CHECK_SECONDS} seconds.", flush=True)
     isa = native.extension.facts()["onednn_isa"]
-    threads = sorted({*_THREADS, native.usable_cores()})
+    threads = sorted({*_THREADS, native.threads_per_call()})
     deadline = time.time() + _CHECK_SECONDS
     job = Job(isa, 0, 0, 10**6, list(FAMILIES), threads, _CHECK_SCALE, deadline, patience=120)
     findings = driver.sweep([job])

@@ -13,7 +13,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import jax_mkl
-from jax_mkl.core import native
+from jax_mkl.core import machine
 from jax_mkl.sweep.findings import Failure, Findings
 from jax_mkl.sweep.worker import Job
 
@@ -55,6 +55,7 @@ def _run(job: Job) -> Findings:
             *("-m", "jax_mkl.sweep.worker", json.dumps(asdict(job))),
             JAX_MKL_GUARD="1",
             JAX_PLATFORMS="cpu",
+            JAX_MKL_MAX_THREADS=str(max(job.threads)),
             PJRT_NPROC=str(max(job.threads)),
             OPENBLAS_NUM_THREADS="1",
         )
@@ -79,7 +80,7 @@ def _run(job: Job) -> Findings:
 
 def sweep(jobs: Sequence[Job]) -> Findings:
     """Each job is cut into parts, so that all processes have work until the end."""
-    processes = min(native.usable_cores(), _MOST_PROCESSES)
+    processes = min(machine.usable_cores(), machine.thread_cap(), _MOST_PROCESSES)
     parts = []
     for job in jobs:
         count = min(processes, job.stop - job.first)

@@ -8,8 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_mkl.core.backend import Backend
+
 # What summing in float32 may cost, as a part of the size of a result.
 _SUM_ERROR = 2e-5
+# For a family in which oneDNN and we both have kernels.
+BOTH_OWNERS = ("onednn", "native")
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Experiment:
     expected: Mapping[str, Expected]
     # For each operand that may be given an infinity, its axis of examples.
     examples: Mapping[int, int] = field(default_factory=dict)
+    # It runs under each of these. The default leaves each call to its target's own choice.
+    backends: Sequence[Backend] = ("any",)
 
     @staticmethod
     def with_gradients(
@@ -50,6 +56,7 @@ class Experiment:
         operands: Sequence[np.ndarray],
         expected: Mapping[str, Expected],
         examples: Mapping[int, int],
+        **options: Any,
     ) -> "Experiment":
         """The first operand is a cotangent. ``expected`` has the value, then each gradient."""
 
@@ -57,7 +64,7 @@ class Experiment:
             value, pullback = jax.vjp(function, *arguments)
             return dict(zip(expected, (value, *pullback(cotangent)), strict=True))
 
-        return Experiment(both, operands, expected, examples)
+        return Experiment(both, operands, expected, examples, **options)
 
     def faults(
         self, results: Mapping[str, np.ndarray], infected: int | None = None

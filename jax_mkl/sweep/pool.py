@@ -11,7 +11,7 @@ import numpy as np
 import jax_mkl
 from jax_mkl.sweep import draws
 from jax_mkl.sweep.draws import Sliding, chance, pick
-from jax_mkl.sweep.experiment import Case, Expected, Experiment
+from jax_mkl.sweep.experiment import BOTH_OWNERS, Case, Expected, Experiment
 from jax_mkl.sweep.oracles import pool as oracle
 
 _MOST_TAPS = 2e6
@@ -66,7 +66,7 @@ class Pool:
         if not oracle.is_float(self.dtype):
             x = draws.any_bits(random, shape, self.dtype)
             exact = Expected(solve(x).y.astype(self.dtype))
-            return Experiment(lambda x: {"y": pool(x)}, [x], {"y": exact})
+            return Experiment(lambda x: {"y": pool(x)}, [x], {"y": exact}, backends=BOTH_OWNERS)
 
         x, tangent = (draws.uniform(random, shape, self.dtype) for _ in range(2))
         dy = draws.uniform(random, windows.pooled_shape, self.dtype)
@@ -87,4 +87,4 @@ class Pool:
             forward = jax.jvp(pool, [x], [tangent])[1]
             return {"y": y, "y alone": pool(x), "dx": pullback(dy)[0], "tangent": forward}
 
-        return Experiment(directions, [x, dy, tangent], expected, {0: 0, 1: 0, 2: 0})
+        return Experiment(directions, [x, dy, tangent], expected, {0: 0, 1: 0, 2: 0}, BOTH_OWNERS)

@@ -10,7 +10,7 @@ import numpy as np
 import jax_mkl
 from jax_mkl.sweep import draws
 from jax_mkl.sweep.draws import between, pick
-from jax_mkl.sweep.experiment import Case, Expected, Experiment
+from jax_mkl.sweep.experiment import BOTH_OWNERS, Case, Expected, Experiment
 
 _MOST_ELEMENTS = 1.5e6
 
@@ -93,4 +93,4 @@ class Reorder:
             return results
 
         exact = {name: Expected(value) for name, value in expected.items()}
-        return Experiment(moves, [x.transpose(to_source)], exact)
+        return Experiment(moves, [x.transpose(to_source)], exact, backends=BOTH_OWNERS)

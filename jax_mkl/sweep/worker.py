@@ -14,10 +14,10 @@ from typing import Any
 import jax
 import numpy as np
 
-import jax_mkl
 from jax_mkl.core import native
+from jax_mkl.core.backend import using
 from jax_mkl.sweep import conv, norm, pool, reorder
-from jax_mkl.sweep.experiment import Case
+from jax_mkl.sweep.experiment import Case, Experiment
 
 FAMILIES = {"conv": conv.draw, "pool": pool.draw, "norm": norm.draw, "reorder": reorder.draw}
 # Cases take turns. Convolution has the most implementations, and compiles fastest.
@@ -46,13 +46,25 @@ def _same_bits(first: np.ndarray, second: np.ndarray | None) -> bool:
 
 
 def faults_of(case: Case, random: np.random.Generator, threads: Sequence[int]) -> Iterator[str]:
-    assert native.extension is not None
     experiment = case.experiment(random)
-    with jax_mkl.backend("onednn"):
-        program = jax.jit(experiment.function).lower(*experiment.operands).compile()
-    assert program.out_info.keys() == experiment.expected.keys()
-    infection = experiment.with_infinity(random)
-    for operands, infected in [(experiment.operands, None), *filter(None, [infection])]:
+    inputs = [(experiment.operands, None), *filter(None, [experiment.with_infinity(random)])]
+    for backend in experiment.backends:
+        with using(backend):
+            program = jax.jit(experiment.function).lower(*experiment.operands).compile()
+        assert program.out_info.keys() == experiment.expected.keys()
+        for fault in _first_faults(experiment, program, inputs, threads):
+            yield f"under backend {backend!r} {fault}"
+
+
+def _first_faults(
+    experiment: Experiment,
+    program: jax.stages.Compiled,
+    inputs: Sequence[tuple[Sequence[np.ndarray], int | None]],
+    threads: Sequence[int],
+) -> Iterator[str]:
+    """Each of the ``inputs`` is the operands, and the example in which they hold infinities."""
+    assert native.extension is not None
+    for operands, infected in inputs:
         on_device = jax.device_put(operands)
         seen: dict[str, np.ndarray] = {}
         for count in threads:

@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mkl.core.arguments import LARGEST
-from jax_mkl.core.backend import Backend
+from jax_mkl.core.backend import Backend, is_forced
 from jax_mkl.core.window import Window
 
 Shape = tuple[Any, ...]
@@ -36,7 +36,7 @@ class Winograd(enum.Enum):
     def of(allowed: bool, backend: Backend) -> "Winograd":
         if not allowed:
             return Winograd.NEVER
-        return Winograd.WHERE_IT_FITS if backend == "onednn" else Winograd.WHERE_FASTER
+        return Winograd.WHERE_IT_FITS if is_forced(backend) else Winograd.WHERE_FASTER
 
 
 @dataclass(frozen=True)

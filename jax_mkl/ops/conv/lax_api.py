@@ -10,6 +10,7 @@ from jax import lax
 
 from jax_mkl.core import arguments
 from jax_mkl.core.backend import current_backend
+from jax_mkl.core.primitive import refuse_if_forced
 from jax_mkl.ops.conv.general import EMPTY, Recognized, recognize
 
 
@@ -88,9 +89,6 @@ def conv_general_dilated(
     replacement = recognize(jax.typeof(lhs), jax.typeof(rhs), **equation.params)
     if isinstance(replacement, Recognized):
         return replacement(lhs, rhs)
-    if current_backend() == "onednn" and replacement.reason != EMPTY:
-        raise ValueError(
-            'conv_general_dilated: backend("onednn") has no custom call for this: '
-            f"{replacement.reason}"
-        )
+    if replacement.reason != EMPTY:
+        refuse_if_forced("conv_general_dilated", current_backend(), replacement)
     return stock(lhs, rhs)

@@ -16,7 +16,7 @@ from jax_mkl.core.blocked import ChannelBlocks
 from jax_mkl.core.custom_call import CustomCall, Shaped
 from jax_mkl.core.exact import carrier
 from jax_mkl.core.primitive import Op
-from jax_mkl.core.routing import Declined, Route, element_count
+from jax_mkl.core.routing import Declined, Fuses, Route, element_count
 
 Shape = tuple[int, ...]
 
@@ -155,7 +155,7 @@ def _formula(x: jax.Array, *, source: Side, target: Side, size: Shape) -> list[j
 
 def _objection(x: Shaped, source: Side, target: Side) -> str | None:
     if source.shape != target.shape:
-        return "XLA fuses a slice into what uses it"
+        return Fuses("XLA fuses a slice into what uses it")
     plain, blocked = sorted((source, target), key=lambda side: side.block)
     channels = blocked.blocked_axis
     if plain.block > 1 or plain.axes[-1:] != (channels,) or plain.shape[channels] % blocked.block:

@@ -29,6 +29,6 @@ def row_objection(x: Shaped, rows: Rows, shortest: int = 4) -> str | None:
     length = rows.nominal_length(x)
     if length < shortest:
         return f"rows of {length} do not fill a vector"
-    if length >= _LONG_ROW and element_count(x) < 2 * native.usable_cores() * length:
+    if length >= _LONG_ROW and element_count(x) < 2 * native.threads_per_call() * length:
         return "the kernel gives each thread whole rows, and there are too few"
     return size_objection(x, _FEWEST_IN_ROWS)

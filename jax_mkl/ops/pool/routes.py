@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_mkl.core.arguments import Layout
 from jax_mkl.core.custom_call import CustomCall, Shaped, nominal_shape
-from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route, dtype_refusal, element_count
+from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Fuses, Route, dtype_refusal, element_count
 from jax_mkl.ops.pool.formulas import stock_is_exact
 from jax_mkl.ops.pool.geometry import Geometry, Reduction
 
@@ -62,7 +62,7 @@ def plain_objection(x: Shaped, at: Geometry, reduction: Reduction) -> str | None
     if x.dtype != np.float32 or (reduction <= Reduction.MIN and not stock_is_exact(x)):
         return None
     if at.output_shape[-1] == 1 and not np.any(at.window.padding) and max(at.window.dilation) == 1:
-        return "it is a plain reduction, which XLA fuses"
+        return Fuses("it is a plain reduction, which XLA fuses")
     channels, long_side = _row_size(x, at) // max(at.input_shape[-1], 1), at.window.shape[-1]
     if 1 < channels < 4 and at.window.strides[-1] >= 8 and 8 <= long_side > at.window.size / 4:
         return "two or three channels in long, flat windows leave most vector lanes idle"
@@ -72,7 +72,7 @@ def plain_objection(x: Shaped, at: Geometry, reduction: Reduction) -> str | None
 def spread_objection(dy: Shaped, at: Geometry) -> str | None:
     """Why XLA is as fast at an average's gradient, if it is."""
     if at.tiles_input and at.output_shape[-1] == 1:
-        return "it is a plain broadcast, which XLA fuses"
+        return Fuses("it is a plain broadcast, which XLA fuses")
     if math.prod(at.unpooled(nominal_shape(dy))) * at.window.size < 4 * _FEW_TAPS:
         return "the problem is tiny"
     return _SHORT_ROWS if _row_size(dy, at) < 6 and at.window.size <= 9 else None

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from jax_mkl.core.backend import Backend
-from jax_mkl.core.routing import Declined
+from jax_mkl.core.routing import Declined, is_ruled_out
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.general import Recognized, channels_last, recognize
 from jax_mkl.ops.conv.geometry import Winograd
@@ -36,7 +36,7 @@ def _has_faster_gradient(found: Recognized, backend: Backend) -> bool:
     (y,) = found.op.results(*found.operands, **found.params)
     params: dict[str, Any] = {"geometry": found.geometry, "bias": False}
     route = primitives.filter_grad.choose(found.operands[0], y, backend=backend, **params)
-    return not isinstance(route, Declined)
+    return not is_ruled_out(route)
 
 
 def _without_zero_padding(node: Node) -> tuple[Value, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jax_mkl.core.backend import Backend
-from jax_mkl.core.routing import KERNEL_FLOATS, Declined, element_count
+from jax_mkl.core.routing import KERNEL_FLOATS, element_count, is_ruled_out
 from jax_mkl.rewrite.graph import IDENTITIES, Graph, Kernel, Node, Refusal, Value, depends_on
 from jax_mkl.rewrite.layouts import Environment, permuted, relabelled
 from jax_mkl.rewrite.patterns import polynomials as algebra
@@ -204,7 +204,7 @@ def _replace(graph: Graph, anchor: Node, match: _Match, backend: Backend) -> str
 
     kernel = Kernel(form.op, run, epilogue.fused, epilogue.advice)
     routes = [route for _, route in routes_of(kernel, [x, *operands], backend)]
-    if all(isinstance(route, Declined) for route in routes):
+    if all(map(is_ruled_out, routes)):
         return routes[0].reason  # type: ignore[union-attr]
     outputs = [epilogue.result.value, *(aligned.value for _, aligned in statistics)]
     graph.replace(anchor, kernel, [x, *operands], outputs)

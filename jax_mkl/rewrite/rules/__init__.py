@@ -1,8 +1,8 @@
 """The single-op rules that ``enable`` and ``accelerate`` share.
 
 ``RULES[primitive](*operand_types, backend=..., **equation.params)`` gives a ``Replacement``, or
-``Declined`` wherever the replacement would not be a custom call. No rule raises, even under
-``backend("onednn")``: the model's author did not ask for our ops. Rules take more keywords:
+``Declined`` wherever the replacement would not be a custom call. No rule raises, even under a
+forced backend: the model's author did not ask for our ops. Rules take more keywords:
 
     differentiated   The program also holds this op's derivative. A max-pool then makes the same
                      call as its derivative does, and XLA merges the two.

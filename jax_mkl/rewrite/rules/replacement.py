@@ -10,7 +10,7 @@ from jax_mkl.core import compat
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.primitive import Op
-from jax_mkl.core.routing import Declined
+from jax_mkl.core.routing import Declined, is_ruled_out
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,6 @@ class Replacement:
 
     function: Callable[..., jax.Array]
     op: Op  # The op that gives the result.
-    kernel: str  # What this machine runs it with.
 
     def __call__(self, *operands: Any) -> list[jax.Array]:
         result = self.function(*operands)
@@ -42,11 +41,9 @@ class Replacement:
 def replace_with(
     function: Callable[..., jax.Array], steps: Sequence[Step], backend: Backend
 ) -> Replacement | Declined:
-    """``function``, if each of the ``steps`` that it takes is a custom call."""
-    kernel = ""
+    """``function``, if each of the ``steps`` that it takes can be a custom call."""
     for step in steps:
         route = step.op.choose(*step.operands, backend=backend, **step.params)
-        if isinstance(route, Declined):
+        if isinstance(route, Declined) and is_ruled_out(route):
             return route
-        kernel = route.kernel
-    return Replacement(function, steps[-1].op, kernel)
+    return Replacement(function, steps[-1].op)

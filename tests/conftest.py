@@ -3,8 +3,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import jax_mkl
+from jax_mkl_native import _extension
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Four devices give XLA four threads. Kernels are tested with all of them, even on fewer cores.
+_extension.limit_threads(max(_extension.thread_limit(), 4))
 
 # `pytest --hypothesis-profile=thorough` searches much further, with fresh seeds.
 settings.register_profile(
@@ -30,9 +33,25 @@ def pytest_configure(config):
 
 @pytest.fixture(params=["auto", "onednn", "xla"])
 def backend(request):
-    """Runs the test under each backend."""
+    """Runs the test under three backends. Where oneDNN has no kernel, "onednn" reaches ours.
+
+    A test of kernels that both have is parametrized with "native" too, or takes `owner`.
+    """
     with jax_mkl.backend(request.param):
         yield request.param
+
+
+@pytest.fixture(params=["onednn", "native"])
+def owner(request):
+    """Runs the test on oneDNN's kernels, and on ours."""
+    with jax_mkl.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def native():
+    with jax_mkl.backend("native"):
+        yield
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 import jax_mkl
+from jax_mkl.core.backend import is_forced
 
 ROOT = Path(__file__).parent.parent
 
@@ -30,7 +31,7 @@ def run(function, *args):
     backend = jax_mkl.info()["backend"]
     if backend == "xla":
         assert not targets_in(compiled)
-    elif backend == "onednn" and all(np.size(leaf) for leaf in jax.tree.leaves((args, results))):
+    elif is_forced(backend) and all(np.size(leaf) for leaf in jax.tree.leaves((args, results))):
         assert targets_in(compiled)
     return results
 

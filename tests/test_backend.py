@@ -40,16 +40,18 @@ def test_the_choice_belongs_to_one_thread():
     assert seen == ["auto"]
 
 
-@pytest.mark.parametrize("name", ["mkl", "", None, 1])
+@pytest.mark.parametrize("name", ["mkl", "", None, 1, "any", "native:3"])
 def test_an_unknown_backend(name):
-    with pytest.raises(ValueError, match=f"backend.*'auto', 'onednn' or 'xla', got {name!r}"):
+    with pytest.raises(
+        ValueError, match=f"backend.*'auto', 'onednn', 'native' or 'xla', got {name!r}"
+    ):
         jax_mkl.backend(name)
 
 
 def test_the_environment_sets_the_default_and_the_module_prints_it():
-    lines = run_python("-m", "jax_mkl", JAX_MKL_BACKEND="xla").splitlines()
+    lines = run_python("-m", "jax_mkl", JAX_MKL_BACKEND="Native").splitlines()
     facts = dict(line.split(maxsplit=1) for line in lines)
-    assert facts["backend"] == "xla"
+    assert facts["backend"] == "native"
     assert facts["jax"] == jax.__version__
     assert facts["onednn"].startswith("3.")
     assert list(facts) == list(jax_mkl.info())

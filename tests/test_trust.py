@@ -45,14 +45,16 @@ ORDINARY = {
 
 
 def swept(*cases, **environment):
-    settings = {"JAX_MKL_GUARD": "1", "PJRT_NPROC": "2", **environment}
+    settings = {"JAX_MKL_GUARD": "1", "PJRT_NPROC": "2", "JAX_MKL_MAX_THREADS": "2", **environment}
     printed = run_python("-c", SWEEP.format(", ".join(cases)), **settings)
     return [json.loads(line) for line in printed.splitlines()]
 
 
 def ran_on_onednn(report, operation):
     return [
-        name for (op, _, name, _), _ in report["runs"] if op == operation and "loops" not in name
+        name
+        for (op, _, name, _), _ in report["runs"]
+        if op == operation and not _extension.is_own_kernel(name)
     ]
 
 

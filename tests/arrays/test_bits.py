@@ -8,7 +8,11 @@ import jax_mkl
 from jax_mkl.sweep.reorder import Reorder
 from tests.support import run
 
-pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("backend")]
+pytestmark = [
+    pytest.mark.kernel,
+    pytest.mark.usefixtures("backend"),
+    pytest.mark.parametrize("backend", ["onednn", "native", "xla"], indirect=True),
+]
 
 
 def test_a_blocked_slice_keeps_a_denormal_and_a_signalling_nan():
@@ -39,6 +43,6 @@ def test_any_bits_survive(backend, shape, begin, end, dtype):
     results = jax.device_get(run(experiment.function, *experiment.operands))
     for name, expected in experiment.expected.items():
         changed = expected.wrong_elements(results[name])
-        if dtype == "bfloat16" and backend != "onednn":  # XLA may turn one NaN into another.
+        if dtype == "bfloat16" and backend == "xla":  # XLA may turn one NaN into another.
             changed &= ~(np.isnan(np.float32(results[name])) & np.isnan(np.float32(expected.value)))
         assert not changed.any(), name

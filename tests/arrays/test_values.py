@@ -153,7 +153,7 @@ def boxes(draw, shape):
     return begin, size, where
 
 
-@checks.each_route
+@pytest.mark.parametrize("backend", ["onednn", "native", "xla"], indirect=True)
 @few
 @given(images(), st.sampled_from([8, 16]), st.data())
 def test_reorders_and_slices(backend, image, block, data):
@@ -190,12 +190,12 @@ def test_reorders_and_slices(backend, image, block, data):
         assert_blocked(got["cut blocks"][index], expected, plain, block)
 
 
-def test_large_copies(onednn):
+def test_large_copies(owner):
     def copies(x):
         there = jax_mkl.reorder(x, "NCHW", "nChw16c")
         return jax_mkl.reorder(x, "NCHW", "HNWC"), jax_mkl.slice(there, (1, 5, 0, 1), (-1,) * 4)
 
-    # oneDNN takes the first, and our own loop the second.
+    # oneDNN can take the first, but only our own loop the second.
     for x in (sample((3, 70, 61, 67), dtype) for dtype in (np.int32, np.int16)):
         turned, cut = run(copies, x)
         assert_same(turned, x.transpose(2, 0, 3, 1))

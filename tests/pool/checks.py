@@ -17,9 +17,9 @@ CHANNELS = [1, 3, 16, 17, 35]
 LAYOUTS = ["channels_last", "channels_first"]
 POOLS = ["max_pool", "min_pool", "avg_pool", "l2_pool"]
 
-_KERNELS = pytest.param("onednn", marks=pytest.mark.kernel)
-each_backend = pytest.mark.parametrize("backend", ["auto", _KERNELS, "xla"], indirect=True)
-each_route = pytest.mark.parametrize("backend", [_KERNELS, "xla"], indirect=True)
+KERNELS = [pytest.param(owner, marks=pytest.mark.kernel) for owner in ("onednn", "native")]
+each_backend = pytest.mark.parametrize("backend", ["auto", *KERNELS, "xla"], indirect=True)
+each_route = pytest.mark.parametrize("backend", [*KERNELS, "xla"], indirect=True)
 
 
 def rounding_error(dtype):

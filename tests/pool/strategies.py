@@ -21,13 +21,14 @@ _LONGEST_AXIS = {1: 70, 2: 20, 3: 7}
 def for_all(*strategies, kernel, fallback):
     """`given`, on each route, with these multiples of the profile's number of examples.
 
-    The fallback gets fewer because it takes ten times as long to compile.
+    oneDNN gets half as many as our kernels, since it leaves many problems to them. The fallback
+    gets fewer because it takes ten times as long to compile.
     """
 
     def decorate(test):
         @each_route
         def search(backend):
-            share = kernel if backend == "onednn" else fallback
+            share = {"native": kernel, "onednn": kernel / 2, "xla": fallback}[backend]
             examples = math.ceil(settings.default.max_examples * share)
             settings(max_examples=examples)(given(*strategies)(test))()
 

@@ -10,7 +10,7 @@ import pytest
 
 import jax_mkl
 from jax_mkl.sweep.oracles import pool as oracle
-from tests.pool.checks import POOLS, Problem, assert_same, check, sample, value_and_vjp
+from tests.pool.checks import POOLS, Problem, assert_same, check, each_route, sample, value_and_vjp
 from tests.support import run
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -152,9 +152,7 @@ def test_a_bad_workspace_or_cotangent():
     assert_refused(op, "input_shape", "(2, -7, 8, 3)", Y, workspace, (2, -7, 8, 3), 2)
 
 
-@pytest.mark.parametrize(
-    "backend", [pytest.param("onednn", marks=pytest.mark.kernel), "xla"], indirect=True
-)
+@each_route
 @pytest.mark.parametrize(
     ("window", "dtype", "data_format"),
     [

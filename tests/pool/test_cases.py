@@ -12,6 +12,7 @@ import jax_mkl
 from tests.pool.checks import (
     CHANNELS,
     FLOATS,
+    KERNELS,
     LAYOUTS,
     Problem,
     assert_same,
@@ -114,8 +115,11 @@ def forms_of(channels, image_size, **rest):
 
 
 def every_form(backend, image_size, **rest):
-    """Our kernels depend on the channel count. XLA's code, which is slow to compile, does not."""
-    if backend == "xla":
+    """Our kernels depend on the channel count. XLA's code, which is slow to compile, does not.
+
+    "auto" only picks among what the other backends test in full.
+    """
+    if backend in ("auto", "xla"):
         return [forms_of(3, image_size, **rest)[0], forms_of(17, image_size, **rest)[1]]
     return [form for channels in CHANNELS for form in forms_of(channels, image_size, **rest)]
 
@@ -214,7 +218,7 @@ def large_problem(op, channels, data_format):
 @each_backend
 @pytest.mark.parametrize("data_format", LAYOUTS)
 def test_one_odd_value_far_inside_a_large_input(data_format, backend):
-    counts = CHANNELS if (backend, data_format) == ("onednn", "channels_last") else [3, 35]
+    counts = CHANNELS if backend in ("onednn", "native") and data_format == LAYOUTS[0] else [3, 35]
     check(*(large_problem("max_pool", channels, data_format) for channels in counts))
 
 
@@ -256,9 +260,7 @@ def test_nan_survives_a_window_over_the_whole_image():
     assert np.isnan(results).all()
 
 
-@pytest.mark.parametrize(
-    "backend", [pytest.param("onednn", marks=pytest.mark.kernel)], indirect=True
-)
+@pytest.mark.parametrize("backend", KERNELS, indirect=True)
 def test_signed_zeros_beside_a_nan_are_the_same_on_every_run():
     x = np.random.default_rng(0).choice(np.array([-1, 0.0, -0.0], np.float32), (8, 56, 56, 32))
     x[4, 25, 5, 5] = nan

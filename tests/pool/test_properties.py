@@ -147,7 +147,7 @@ def test_unpool_keeps_the_last_duplicate_and_drops_what_is_out_of_range(
     ],
     ids=str,
 )
-def test_rows_of_several_tiles(shape, window_shape, strides, padding, dilation, onednn):
+def test_rows_of_several_tiles(shape, window_shape, strides, padding, dilation, owner):
     geometry = {"window_shape": window_shape, "strides": strides, "padding": padding}
     x = sample(shape, kind="ties")
     check(*(Problem(op, x, geometry | {"dilation": dilation}) for op in ("max_pool", "avg_pool")))
@@ -157,7 +157,7 @@ def test_rows_of_several_tiles(shape, window_shape, strides, padding, dilation, 
 @pytest.mark.parametrize(
     ("op", "window_shape"), [("max_pool", (1, 2)), ("max_pool", (2, 2)), ("avg_pool", (3, 3))]
 )
-def test_results_larger_than_the_caches(op, window_shape, onednn):
+def test_results_larger_than_the_caches(op, window_shape, native):
     """These are streamed where their pages are mapped already, as on a loop's second turn."""
     geometry = {"window_shape": window_shape, "padding": "SAME"}
     problem = Problem(op, sample((1, 17, 19, 48), kind="ties"), geometry, with_tangent=False)
@@ -184,7 +184,7 @@ def test_results_larger_than_the_caches(op, window_shape, onednn):
     ],
     ids=str,
 )
-def test_long_windows_side_by_side_in_one_channel(spatial, window_shape, padding, dtype, onednn):
+def test_long_windows_side_by_side_in_one_channel(spatial, window_shape, padding, dtype, native):
     geometry = {"window_shape": window_shape, "strides": window_shape, "padding": padding}
     geometry |= {"ceil_mode": True, "data_format": "channels_first"}
     x = sample((2, 3, *spatial), dtype)

@@ -70,7 +70,7 @@ def _interpret(operator, x, zero_point, activation, window, strides, padding):
 
 
 @pytest.mark.usefixtures("quick_compiles")
-@pytest.mark.parametrize("backend", ["onednn", "xla"], indirect=True)
+@pytest.mark.parametrize("backend", ["onednn", "native", "xla"], indirect=True)
 @pytest.mark.parametrize(("dtype", "zero_point"), [("float32", 0), ("int8", -5), ("uint8", 120)])
 def test_pools_agree_with_tensorflow_lite(dtype, zero_point, backend):
     codes = np.random.default_rng(0).integers(-120, 128, (2, 6, 7, 17))

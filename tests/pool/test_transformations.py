@@ -253,7 +253,7 @@ def test_the_backend_is_chosen_where_the_pool_is_traced():
 
 
 @pytest.mark.kernel
-def test_threads_share_one_program(onednn):
+def test_threads_share_one_program(owner):
     geometry = {"window_shape": (3, 3), "strides": 2}
     problems = [
         Problem("max_pool", sample((4, 33, 33, 35), kind=kind), geometry, with_tangent=False)

@@ -13,7 +13,7 @@ from tests.scale.everything import FUNCTIONS, PROGRAMS, exported, images
 from tests.support import run_python
 
 every_function = pytest.mark.parametrize("name", FUNCTIONS)
-ANOTHER_MACHINE = {"ONEDNN_MAX_CPU_ISA": "SSE41", "PJRT_NPROC": "3"}
+ANOTHER_MACHINE = {"ONEDNN_MAX_CPU_ISA": "SSE41", "PJRT_NPROC": "3", "JAX_MKL_MAX_THREADS": "3"}
 
 
 def stored(name):

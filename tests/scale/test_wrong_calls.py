@@ -3,6 +3,7 @@
 `make stress` runs this under AddressSanitizer, which shows any access outside the buffers.
 """
 
+import itertools
 import os
 import random
 
@@ -33,10 +34,11 @@ def valid_calls():
         return bind(call, *operands)
 
     jax.clear_caches()
-    with pytest.MonkeyPatch.context() as patch, jax_mkl.backend("onednn"):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(CustomCall, "__call__", record)
-        for function in FUNCTIONS.values():
-            jax.jit(function).lower(images(2))
+        for backend, function in itertools.product(["onednn", "native"], FUNCTIONS.values()):
+            with jax_mkl.backend(backend):
+                jax.jit(function).lower(images(2))
     return found
 
 

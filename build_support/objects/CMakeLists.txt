@@ -34,8 +34,10 @@ function(link_objects name)
       # The compiler ignores a precompiled header that comes after another, so it holds them all.
       target_precompile_headers(${name} PRIVATE ${forced_headers} precompiled.h)
     endif()
-    # As link items, not sources, which CMake would put ahead of module.cc.
-    target_link_libraries(_extension PRIVATE $<TARGET_OBJECTS:${name}>)
+    # As link items, not sources, which CMake would put ahead of module.cc. CMake counts the
+    # precompiled header among the objects, and the linker cannot read it.
+    target_link_libraries(_extension PRIVATE
+      "$<FILTER:$<TARGET_OBJECTS:${name}>,EXCLUDE,[.][gp]ch$>")
   endif()
 endfunction()
 

@@ -5,6 +5,7 @@
 // `JAX_MKL_DISPATCH(Loops, Run)(...)`.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 namespace jax_mkl {
@@ -17,6 +18,8 @@ const char* NameOf(Isa isa);
 
 // How many floats a vector holds.
 constexpr int LanesOf(Isa isa) { return 4 << static_cast<int>(isa); }
+// For layouts and tilings that must suit every instruction set.
+inline constexpr int64_t kMostLanes = LanesOf(Isa::kAvx512);
 constexpr int RegistersOf(Isa isa) { return isa == Isa::kAvx512 ? 32 : 16; }
 
 // What a target's `describe` calls a kernel of our own.

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "runtime/array.h"
+#include "runtime/machine.h"
 #include "runtime/settings.h"
 
 namespace jax_mkl {
@@ -20,7 +21,7 @@ constexpr int64_t kHugePage = 2 << 20;
 constexpr int64_t kPage = 4096;
 constexpr int64_t kLeastAdvised = kHugePage / 4;
 // Two cache lines, which the hardware fetches as a pair.
-constexpr int64_t kPartAlignment = 128;
+constexpr int64_t kPartAlignment = 2 * kCacheLineBytes;
 constexpr int64_t kLargestRequest = int64_t{1} << 46;
 constexpr int64_t kLeastStreamed = 16 << 20;
 constexpr size_t kMostBlocksKept = 256;

@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/machine.h"
+
 namespace jax_mkl {
 namespace {
 
@@ -60,7 +62,7 @@ class Loop {
   }
 
  private:
-  struct alignas(64) Share {
+  struct alignas(kCacheLineBytes) Share {
     std::atomic<int64_t> next;
     int64_t end;
   };

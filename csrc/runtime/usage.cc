@@ -38,7 +38,7 @@ ShapeKinds KindsOfAxis(int64_t input, int64_t taps, int64_t stride, int64_t dila
 
 ShapeKinds KindsOfChannels(int64_t channels) {
   // oneDNN's SSE4.1 kernels take two vectors of channels at once.
-  const int64_t lanes = std::max(LanesOf(CurrentIsa()), 8);
+  const int64_t lanes = std::max(LanesOf(CurrentIsa()), 2 * LanesOf(Isa::kBaseline));
   return channels < lanes ? kThin : (channels % lanes != 0) * kRagged;
 }
 

@@ -2,6 +2,7 @@
 // shapes say which they are.
 #include "kernels/extrema/loops.h"
 #include "runtime/checks.h"
+#include "runtime/machine.h"
 #include "runtime/memory.h"
 #include "runtime/target.h"
 
@@ -9,6 +10,7 @@ namespace jax_mkl::extrema {
 namespace {
 
 constexpr int64_t kTaskSize = 16384;
+constexpr int64_t kWidestVectorBytes = kMostLanes * sizeof(float);
 // float32 counts exactly up to 2^24.
 constexpr int64_t kMostRowsInPart = 1 << 24;
 // Each part of a group writes a row that is read again, which must stay a small part of the work.
@@ -33,12 +35,13 @@ void RequireCountsFor(const Array& y, const Array& counts, const char* name) {
 
 // Enough rows for a few whole vectors, unless folding them back would be most of the work.
 int64_t FoldFor(const Problem& problem) {
-  const int64_t wanted = std::max<int64_t>(64, 256 / SizeOf(problem.dtype));
+  const int64_t wanted = 4 * std::max(kMostLanes, kWidestVectorBytes / SizeOf(problem.dtype));
   if (problem.columns >= wanted) return 1;
   int64_t fold = 1;
-  for (int64_t width = problem.columns; width < wanted || width % 16 != 0; width *= 2, fold *= 2) {
+  for (int64_t width = problem.columns; width < wanted || width % kMostLanes != 0;
+       width *= 2, fold *= 2) {
     const bool fills_a_vector = 2 * width > wanted / 4;
-    if (2 * width > kWidestTile || (fills_a_vector ? 16 : 1) * fold >= problem.rows) break;
+    if (2 * width > kWidestTile || (fills_a_vector ? kMostLanes : 1) * fold >= problem.rows) break;
   }
   return fold;
 }
@@ -71,7 +74,8 @@ class Tiling {
  public:
   Tiling(const Problem& problem, int threads)
       : problem_(problem), rows_(problem.matrices.count * problem.rows) {
-    width_ = std::min(problem.columns, RoundUp(EvenPart(problem.columns, kWidestTile), 64));
+    width_ = std::min(problem.columns,
+                      RoundUp(EvenPart(problem.columns, kWidestTile), kWidestVectorBytes));
     across_ = CeilDiv(problem.columns, width_);
     groups_ = CeilDiv(kTaskSize, rows_ * width_);
     down_ = CeilDiv(problem.groups.count, groups_);
@@ -164,8 +168,9 @@ class ExtremeBackward {
   void Run() const {
     if (dx_.size() == 0) return;
     const Problem problem = Describe(x_.dtype, x_.dims, y_.dims, false);
+    constexpr int64_t kLine = kCacheLineBytes / sizeof(float);
     const bool whole_lines =
-        problem.fold * problem.columns % 16 == 0 && problem.rows * problem.columns % 16 == 0;
+        problem.fold * problem.columns % kLine == 0 && problem.rows * problem.columns % kLine == 0;
     const SpreadBuffers buffers{call_.Operand(0).data, x_.data, y_.data, dx_.data,
                                 whole_lines && WorthStreaming(dx_.data, dx_.bytes())};
     const Threads threads = call_.threads.ForBytes(2 * x_.bytes());

@@ -4,6 +4,7 @@
 #include <array>
 #include <limits>
 
+#include "runtime/machine.h"
 #include "runtime/simd.h"
 
 namespace jax_mkl::extrema {
@@ -117,7 +118,7 @@ void ReduceFloats(const Problem& problem, const ReduceBuffers& buffers, const Ti
 
   // Whole vectors are read and written here, and the lanes past a strip's end see infinity with
   // no weight, which changes nothing.
-  alignas(64) Wide least[kWidestTile + kLanes], ties[kWidestTile + kLanes];
+  alignas(kCacheLineBytes) Wide least[kWidestTile + kLanes], ties[kWidestTile + kLanes];
   const auto load = [&](int64_t i) JAX_MKL_INLINE_LAMBDA {
     return Tally<V>{A::Get(least + i), kCounts ? A::Get(ties + i) : V{}};
   };
@@ -184,7 +185,7 @@ void ReduceIntegers(const Problem& problem, const ReduceBuffers& buffers, const 
   using Limits = std::numeric_limits<T>;
   const T flip = static_cast<T>((is_signed ? 0 : Limits::min()) ^ (problem.largest ? -1 : 0));
   const int64_t columns = tile.columns.size(), folded = columns * problem.fold;
-  alignas(64) T least[kWidestTile];
+  alignas(kCacheLineBytes) T least[kWidestTile];
   for (int64_t group = tile.groups.begin; group < tile.groups.end; ++group) {
     std::fill_n(least, folded, Limits::max());
     ForStrips(problem, tile, group,
@@ -212,7 +213,7 @@ void SpreadFloats(const Problem& problem, const SpreadBuffers& buffers, const Ti
   using V = typename A::Value;
   const Writer writer{buffers.streams, kLookahead};
   const int64_t columns = tile.columns.size(), folded = columns * problem.fold;
-  alignas(64) Wide extremes[kWidestTile + kLanes], shares[kWidestTile + kLanes];
+  alignas(kCacheLineBytes) Wide extremes[kWidestTile + kLanes], shares[kWidestTile + kLanes];
   for (int64_t group = tile.groups.begin; group < tile.groups.end; ++group) {
     const int64_t out = group * problem.columns + tile.columns.begin;
     const T* y = static_cast<const T*>(buffers.y) + out;

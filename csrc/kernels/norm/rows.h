@@ -6,14 +6,16 @@
 #include <cstdint>
 
 #include "runtime/array.h"
-#include "runtime/isa.h"
+#include "runtime/machine.h"
 
 namespace jax_mkl::norm {
 
 // Short rows go through each pass in blocks, so that one's sums need not wait for another's.
-inline constexpr int64_t kMostBlockRows = 16;
-constexpr int64_t BlockRows(int64_t length) {
-  return std::clamp<int64_t>(2048 / length, 1, kMostBlockRows);
+inline constexpr int64_t kMostBlockRows = kMostLanes;
+inline int64_t BlockRows(int64_t length) {
+  // A block stays in the first-level cache, with its gradient, its result and the parameters.
+  const int64_t floats = ThisMachine().l1_bytes / 6 / int64_t{sizeof(float)};
+  return std::clamp<int64_t>(floats / length, 1, kMostBlockRows);
 }
 
 // One task's rows.

@@ -9,7 +9,6 @@
 namespace jax_mkl::norm {
 namespace {
 
-constexpr int64_t kWidestVector = LanesOf(Isa::kAvx512);
 constexpr int64_t kSmallestTile = 16 << 10;
 constexpr int64_t kLargestTile = 128 << 10;
 // A narrower band would wait for its own sums to be stored.
@@ -24,7 +23,7 @@ constexpr int64_t kLongestRun = 16 << 10;
 // How many rows of `width` elements make a line of whole vectors, if one fits.
 int64_t FoldFor(int64_t width) {
   if (width >= 2 * kFewestColumns) return 1;
-  const int64_t period = kWidestVector / std::gcd(width, kWidestVector);
+  const int64_t period = kMostLanes / std::gcd(width, kMostLanes);
   const int64_t enough = CeilDiv(kFewestColumns, width);
   return RoundUp(enough, period) * width <= kMostColumns ? RoundUp(enough, period) : enough;
 }
@@ -44,12 +43,12 @@ Tiling::Tiling(const ChannelShape& shape, int threads) : shape_(shape) {
   // Spreading coefficients along a run costs as much as sweeping several rows.
   if (inner == 1 || (inner < kShortRun && rows >= inner)) {
     inner_ = {inner, 1};
-    channels_ = Evenly(channels, kMostColumns / inner, inner == 1 ? kWidestVector : 1);
+    channels_ = Evenly(channels, kMostColumns / inner, inner == 1 ? kMostLanes : 1);
     fold_ = channels_.count == 1 ? FoldFor(channels * inner) : 1;
     const int64_t width = fold_ * std::min(channels, channels_.step) * inner;
     rows_ = Evenly(rows, std::clamp(elements / width, kFewestLines, kMostLines) * fold_, fold_);
   } else {
-    inner_ = Evenly(inner, kLongestRun, kWidestVector);
+    inner_ = Evenly(inner, kLongestRun, kMostLanes);
     const int64_t run = std::min(inner, inner_.step);
     channels_ = Evenly(channels, std::min(elements / run, kMostColumns));
     rows_ = Evenly(rows, elements / (run * channels_.step));

@@ -15,9 +15,9 @@ struct Bounds {
 
 // The loops stage rows in arrays of 32-bit lanes, each with this much room after its end, so that
 // they can read whole vectors.
-inline constexpr int64_t kSlackLanes = 64;
+inline constexpr int64_t kSlackLanes = 4 * kMostLanes;
 
-constexpr int64_t StagedLanes(int64_t count) { return RoundUp(count, 16) + kSlackLanes; }
+constexpr int64_t StagedLanes(int64_t count) { return RoundUp(count, kMostLanes) + kSlackLanes; }
 
 // The widest span of the padded input that `columns` outputs read, and at least `columns`.
 inline int64_t ForwardSpan(const Axis& width, int64_t columns) {

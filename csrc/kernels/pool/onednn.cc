@@ -14,7 +14,7 @@ namespace {
 // A piece is read twice, so it must stay well inside the second-level cache.
 int64_t PieceBytes() { return ThisMachine().l2_bytes * 3 / 20; }
 // Beyond the caches our own loops are faster, because they prefetch and stream.
-constexpr int64_t kLargestInput = 4 << 20;
+int64_t LargestInput() { return ThisMachine().l2_bytes * 16 / 5; }
 // oneDNN unrolls the window's width into code.
 constexpr int64_t kWidestWindow = 32;
 
@@ -35,7 +35,7 @@ int64_t InputBytes(const Problem& problem) {
 bool IsWanted(const Problem& problem, Preference preference) {
   if (preference != Preference::kNone) return preference == Preference::kOneDnn;
   return problem.channels >= LanesOf(CurrentIsa()) &&
-         (InputBytes(problem) <= kLargestInput || !IsFloat(problem.dtype));
+         (InputBytes(problem) <= LargestInput() || !IsFloat(problem.dtype));
 }
 
 bool GeometrySuits(const Problem& problem) {

@@ -114,9 +114,10 @@ $(VENV)/.extra-%: pyproject.toml build_support/constraints.txt | $(VENV)/.create
 	@touch $@
 
 # Editable, so that a change to Python source needs no rebuild. The stamp takes the time at which
-# the build began, so that a file saved during it counts as changed.
+# the build began, so that a file saved during it counts as changed. PIP_COMPILE reaches the
+# environment that pip makes for each build, whose SciPy and NumPy are never imported.
 $(VENV)/.installed: $(native_inputs) | $(VENV)/.created
 	@echo "Building the extension, which takes a few minutes the first time."
 	@touch $@.new
-	$(pip_install) $(build_flags) --editable . $(jax_ceiling)
+	PIP_COMPILE=0 $(pip_install) $(build_flags) --editable . $(jax_ceiling)
 	@mv $@.new $@

@@ -20,6 +20,15 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   endif()
 endif()
 
+# Most of the time for a small file goes into the templates that its neighbours instantiate too. So
+# each of these folders is compiled as one file, and its files cannot share a private name.
+foreach(folder runtime kernels/pool kernels/reorder)
+  set(members ${sources})
+  list(FILTER members INCLUDE REGEX "/csrc/${folder}/[^/]+$")
+  cmake_path(GET folder FILENAME group)
+  set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${group})
+endforeach()
+
 # Targets register themselves in static initialisers, which the linker would drop from an archive.
 function(link_objects name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;FLAGS")
@@ -44,10 +53,13 @@ endfunction()
 # The order matters. The linker keeps the first copy of an inline function that it meets, so the
 # copy that is safe on every processor must come first.
 link_objects(ordinary SOURCES ${sources})
+set_target_properties(ordinary PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 # On x86-64 the baseline serves only processors without AVX2. Elsewhere it is all there is.
-if(with_avx2 AND light_optimisation)
+if(with_avx2 AND light_optimisation AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # Without these passes, arrays of vectors stay in memory and the loops over integers stay scalar.
+  set(baseline ${light_optimisation} -fpeel-loops -ftree-vectorize -funswitch-loops)
   # With less analysis GCC guesses wrongly, and the other two builds check the same code.
-  set(baseline ${light_optimisation} $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  list(APPEND baseline -Wno-maybe-uninitialized)
 endif()
 link_objects(isa0 SOURCES ${simd_sources} FLAGS -DJAX_MKL_ISA=0 ${baseline})
 if(with_avx2)

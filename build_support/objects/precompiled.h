@@ -21,6 +21,8 @@
 #include <utility>
 #include <vector>
 
-#if defined(__x86_64__) && JAX_MKL_ISA > 0
+#ifndef JAX_MKL_ISA
+#include <oneapi/dnnl/dnnl.hpp>
+#elif defined(__x86_64__) && JAX_MKL_ISA > 0
 #include <immintrin.h>
 #endif

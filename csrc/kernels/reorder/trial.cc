@@ -13,17 +13,17 @@ constexpr int64_t kSmallElements = 1 << 18;
 // The blocks in which oneDNN transposes divide this.
 constexpr int64_t kPeriod = 32;
 
-using Side = int64_t Step::*;
+using Distance = int64_t Step::*;
 
 // How many elements a piece reaches over, in its source or in its target.
-int64_t Span(const Piece& piece, Side side) {
+int64_t Span(const Piece& piece, Distance side) {
   int64_t span = 1;
   for (const Step& step : piece.steps) span += (step.count - 1) * step.*side;
   return span;
 }
 
 // Sets the distances of `small` on one side. A step that had no gap before it has none now.
-void CloseUp(const Piece& piece, Piece& small, Side side) {
+void CloseUp(const Piece& piece, Piece& small, Distance side) {
   std::vector<size_t> order(piece.steps.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](size_t index) { return piece.steps[index].*side; });

@@ -21,13 +21,13 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
 endif()
 
 # Most of the time for a small file goes into the templates that its neighbours instantiate too. So
-# each of these folders is compiled as one file, and its files cannot share a private name.
-foreach(folder runtime kernels/pool kernels/reorder)
-  set(members ${sources})
-  list(FILTER members INCLUDE REGEX "/csrc/${folder}/[^/]+$")
-  cmake_path(GET folder FILENAME group)
-  set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${group})
-endforeach()
+# each group is compiled as one file, and files of one namespace in it cannot share a private name.
+function(join_sources group folders)
+  list(FILTER sources INCLUDE REGEX "/csrc/${folders}/[^/]+$")
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
+endfunction()
+join_sources(runtime runtime)
+join_sources(kernels "kernels/(activation|add|extrema|norm|pool|reorder)")
 
 # Targets register themselves in static initialisers, which the linker would drop from an archive.
 function(link_objects name)

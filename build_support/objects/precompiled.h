@@ -1,5 +1,6 @@
 // What nearly every file includes, parsed once for each instruction set. Our own headers stay out:
-// the compiler would hide their warnings, and a change to one would rebuild everything.
+// the compiler would hide their warnings, and a change to one would rebuild everything. So does
+// dnnl.hpp, whose templates every file would then instantiate.
 #pragma once
 
 #include <algorithm>
@@ -21,8 +22,6 @@
 #include <utility>
 #include <vector>
 
-#ifndef JAX_MKL_ISA
-#include <oneapi/dnnl/dnnl.hpp>
-#elif defined(__x86_64__) && JAX_MKL_ISA > 0
+#if defined(__x86_64__) && JAX_MKL_ISA > 0
 #include <immintrin.h>
 #endif

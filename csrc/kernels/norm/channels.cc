@@ -171,12 +171,10 @@ void RunInputGrad(Call& call) {
   pass.Map(JAX_MKL_DISPATCH(ChannelLoops, InputGrad));
 }
 
-std::string Describe(Call&) { return LoopsName(); }
-
-constexpr Target kMoments{"jax_mkl_norm_moments", RunMoments, Describe};
-constexpr Target kAffine{"jax_mkl_norm_affine", RunAffine, Describe};
-constexpr Target kGradSums{"jax_mkl_norm_grad_sums", RunGradSums, Describe};
-constexpr Target kInputGrad{"jax_mkl_norm_input_grad", RunInputGrad, Describe};
+constexpr Target kMoments{"jax_mkl_norm_moments", RunMoments, DescribeLoops};
+constexpr Target kAffine{"jax_mkl_norm_affine", RunAffine, DescribeLoops};
+constexpr Target kGradSums{"jax_mkl_norm_grad_sums", RunGradSums, DescribeLoops};
+constexpr Target kInputGrad{"jax_mkl_norm_input_grad", RunInputGrad, DescribeLoops};
 const Registration<kMoments> moments;
 const Registration<kAffine> affine;
 const Registration<kGradSums> grad_sums;

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "runtime/checks.h"
+#include "runtime/isa.h"
 
 namespace jax_mkl::norm {
 
@@ -23,5 +24,7 @@ inline float* Vectors(std::string_view name, const Array& array, Dims leading, i
           length, " entries, got ", array);
   return array.as<float>();
 }
+
+inline std::string DescribeLoops(Call&) { return LoopsName(); }
 
 }  // namespace jax_mkl::norm

@@ -168,12 +168,10 @@ void RunSoftmaxBackward(Call& call) {
   RowTasks(call, y, 1).For(all, [&](const Rows& rows, int64_t, int64_t, int) { loop(rows); });
 }
 
-std::string Describe(Call&) { return LoopsName(); }
-
-constexpr Target kRowNorm{"jax_mkl_row_norm", RunRowNorm, Describe};
-constexpr Target kRowNormBackward{"jax_mkl_row_norm_backward", RunRowNormBackward, Describe};
-constexpr Target kSoftmax{"jax_mkl_softmax", RunSoftmax, Describe};
-constexpr Target kSoftmaxBackward{"jax_mkl_softmax_backward", RunSoftmaxBackward, Describe};
+constexpr Target kRowNorm{"jax_mkl_row_norm", RunRowNorm, DescribeLoops};
+constexpr Target kRowNormBackward{"jax_mkl_row_norm_backward", RunRowNormBackward, DescribeLoops};
+constexpr Target kSoftmax{"jax_mkl_softmax", RunSoftmax, DescribeLoops};
+constexpr Target kSoftmaxBackward{"jax_mkl_softmax_backward", RunSoftmaxBackward, DescribeLoops};
 const Registration<kRowNorm> row_norm;
 const Registration<kRowNormBackward> row_norm_backward;
 const Registration<kSoftmax> softmax;

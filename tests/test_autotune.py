@@ -118,6 +118,22 @@ def test_a_timing_overrules_an_objection(judge, way, request):
     assert custom_calls(layer[way], TINY, w) == []
 
 
+@pytest.mark.parametrize("way", ["accelerate", "enable"])
+def test_the_run_that_reads_a_choice_compiles_what_the_run_that_made_it_did(
+    judge, way, tmp_path, request
+):
+    if way == "enable":
+        jax_mkl.enable()
+        request.addfinalizer(jax_mkl.disable)
+    judge.backend, texts = "xla", []
+    for _ in range(2):
+        restart(tmp_path / "choices.json")
+        pool = jax_mkl.accelerate(stock_max) if way == "accelerate" else stock_max
+        texts.append(jax.jit(gradient(pool)).lower(X).as_text())
+    assert judge.ops == ["max_pool", "max_pool_backward"]
+    assert texts[0] == texts[1]
+
+
 def test_what_is_not_timed(judge):
     symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 12, 12, 32"), np.float32)
     assert "jax_mkl_max_pool" in jax_mkl.export(max_pool)(symbolic).mlir_module()
@@ -204,6 +220,16 @@ def test_every_op_has_a_stable_key_and_runs_on_synthetic_operands(judge):
             assert np.isfinite(np.asarray(result).astype(np.float32)).all(), op.name
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_each_direction_of_a_convolution_has_candidates_of_both_owners(judge, size):
+    w = np.ones((size, size, 32, 48), np.float32)
+    jax.jit(gradient(jax_mkl.conv, (0, 1))).lower(X, w)
+    assert sorted(judge.ops) == ["conv", "conv_filter_grad", "conv_input_grad"]
+    for problem in judge.problems:
+        backends = contest._distinct_kernels(problem, problem.route("any")).values()
+        assert {problem.route(backend).owner for backend in backends} == {"onednn", "native"}
+
+
 def test_winograd_is_never_brought_in(judge, monkeypatch):
     jax.jit(max_pool).lower(X)
     (problem,) = judge.problems
@@ -270,12 +296,16 @@ def test_bad_arguments(arguments, error, message):
         jax_mkl.autotune(*arguments)
 
 
+# It tunes in a thread that has outlived the main one, as a server's may.
 ANOTHER_PROCESS = """
-import sys, jax, numpy as np, jax_mkl
+import sys, threading, jax, numpy as np, jax_mkl
 from jax_mkl_native import _extension
 _extension.limit_threads(1)
 jax_mkl.autotune(cache=sys.argv[1])
-jax_mkl.max_pool(np.ones((8, 12, 12, 32), np.float32), 2, 2)
+def serve():
+    threading.main_thread().join()
+    jax_mkl.max_pool(np.ones((8, 12, 12, 32), np.float32), 2, 2)
+threading.Thread(target=serve).start()
 """
 
 

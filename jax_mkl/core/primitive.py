@@ -21,6 +21,7 @@ from jax_mkl.core.tuning.tuner import tuner_for
 
 Params = dict[str, Any]
 _EMPTY = Declined("the result is empty")
+_LOST_TO_XLA = Declined("autotune found no kernel that is clearly faster than XLA", tunable=True)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -91,7 +92,7 @@ class Op:
         tuner = tuner_for(problem) if backend == "auto" else None
         if tuner and (winner := tuner.choice(problem)):
             if winner == "xla":
-                return Declined("autotune found no kernel that is clearly faster than XLA")
+                return _LOST_TO_XLA
             backend = winner
         if backend == "xla":
             return Declined('backend("xla") is in force')
@@ -104,7 +105,7 @@ class Op:
         if isinstance(route, Declined):
             return route
         if route.objection and backend == "auto":
-            return Declined(str(route.objection), until_timed=bool(tuner))
+            return Declined(str(route.objection), tunable=bool(tuner))
         # A route may make some of its calls only when it is traced.
         return replace(route, run=preferring(backend)(route.run))
 

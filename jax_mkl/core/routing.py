@@ -52,13 +52,17 @@ class Declined:
     """The op stays with XLA."""
 
     reason: str
-    # Whether autotuning has yet to time the op, and may then take the custom call after all.
-    until_timed: bool = False
+    # Whether autotuning has the last word on the op, be it timed already or not.
+    tunable: bool = False
 
 
 def is_ruled_out(route: Route | Declined) -> bool:
-    """Whether to bind the op would only lower to XLA's formula."""
-    return isinstance(route, Declined) and not route.until_timed
+    """Whether a stock op should stay as it is, and not become this op of ours.
+
+    A tunable op replaces it even when XLA has won. Our formula is what was timed, and the run that
+    reads a choice must compile the same program as the run that made it.
+    """
+    return isinstance(route, Declined) and not route.tunable
 
 
 def element_count(array: Shaped) -> int:

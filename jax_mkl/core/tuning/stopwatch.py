@@ -5,7 +5,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -49,20 +49,28 @@ def apart(work: Callable[[], T]) -> T:
     none of them. That leaves the flags that a user may have set for the whole process.
     """
     x64 = jax.config.values["jax_enable_x64"]
+    outcome: Future[T] = Future()
 
-    def run() -> T:
+    def run() -> None:
         _this_thread.timing = True
-        with (
-            jax.enable_x64(x64),
-            jax.disable_jit(False),
-            jax.debug_nans(False),
-            jax.debug_infs(False),
-            jax.transfer_guard("allow"),
-        ):
-            return work()
+        try:
+            with (
+                jax.enable_x64(x64),
+                jax.disable_jit(False),
+                jax.debug_nans(False),
+                jax.debug_infs(False),
+                jax.transfer_guard("allow"),
+            ):
+                outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
 
-    with _one_at_a_time, ThreadPoolExecutor(1, "jax_mkl_autotune") as thread:
-        return thread.submit(run).result()
+    # An executor would refuse the work of a thread that has outlived the main one.
+    thread = threading.Thread(target=run, name="jax_mkl_autotune")
+    with _one_at_a_time:
+        thread.start()
+        thread.join()
+    return outcome.result()
 
 
 def synthetic(array: Shaped) -> jax.Array:

@@ -12,7 +12,7 @@ from jax import lax
 
 import jax_mkl
 from jax_mkl.core.backend import using
-from tests.scale.everything import FUNCTIONS, images
+from tests.scale.everything import FUNCTIONS, fixed, images
 from tests.support import run_python
 
 OWNERS = ["onednn", "native"]
@@ -27,8 +27,9 @@ def stock_mean(x):
     return lax.reduce_window(x, 0.0, lax.add, (1, 3, 3, 1), (1, 1, 1, 1), "VALID") / 9
 
 
-def stock_conv(x, w):
-    return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+def stock_conv(x, w, strides=1, groups=1):
+    layouts = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(x, w, (strides,) * 2, "SAME", None, None, layouts, groups)
 
 
 def stock_reorder(x):
@@ -39,6 +40,16 @@ def gradient(function, argnum=0):
     return jax.grad(lambda *args: jnp.square(function(*args)).sum() / 2, argnum)
 
 
+def transposed(function, argnum):
+    """One gradient of a function that is linear in each operand, with no forward pass."""
+
+    def pull_back(*args):
+        y, pullback = jax.vjp(function, *args)
+        return pullback(fixed(*y.shape))[argnum]
+
+    return pull_back
+
+
 max_pool = partial(jax_mkl.max_pool, window_shape=2, strides=2)
 avg_pool = partial(jax_mkl.avg_pool, window_shape=3, strides=1)
 conv = partial(jax_mkl.conv, padding="SAME")
@@ -47,10 +58,18 @@ reorder = partial(jax_mkl.reorder, source="NHWC", target="NCHW")
 # Ours, the same in stock JAX, the operands' shapes, and what oneDNN logs when it does the work.
 POOL, POOL_GRADIENT = r"pooling,jit\S*,forward", r"pooling,jit\S*,backward"
 REORDER = "reorder,(jit|brgemm)"
+# In any direction, since one can be computed as another of the adjoint layer.
+CONVOLUTION = "convolution,(?!ref)"
 CASES = {
     "max_pool": (max_pool, stock_max, [SMALL], POOL),
     "max_pool, large": (max_pool, stock_max, [LARGE], POOL),
     "max_pool, thin": (max_pool, stock_max, [THIN], POOL),
+    "max_pool, channels first": (
+        lambda x: max_pool(stock_reorder(x), data_format="channels_first"),
+        lambda x: stock_reorder(stock_max(x)),
+        [SMALL],
+        POOL,
+    ),
     "max_pool's gradient": (gradient(max_pool), gradient(stock_max), [SMALL], POOL_GRADIENT),
     "max_pool's gradient, large": (gradient(max_pool), gradient(stock_max), [LARGE], POOL_GRADIENT),
     "avg_pool": (avg_pool, stock_mean, [SMALL], POOL),
@@ -64,15 +83,20 @@ CASES = {
     "reorder": (reorder, stock_reorder, [SMALL], REORDER),
     "reorder, large": (reorder, stock_reorder, [LARGE], REORDER),
 }
-for size in (3, 1):
-    shapes = [SMALL, (size, size, 32, 48)]
-    for direction, derive in [
-        ("forward", lambda function: function),
-        ("backward_data", gradient),
-        ("backward_weights", partial(gradient, argnum=1)),
-    ]:
-        logged = rf"convolution,(?!ref)\S*,{direction}"
-        CASES[f"conv {size}x{size} {direction}"] = derive(conv), derive(stock_conv), shapes, logged
+# The input's shape, the filter's, and the options.
+LAYERS = {
+    "3x3": (SMALL, (3, 3, 32, 48), {}),
+    "1x1": (SMALL, (1, 1, 32, 48), {}),
+    "first": (THIN, (3, 3, 3, 32), {"strides": 2}),
+    "grouped": (SMALL, (3, 3, 16, 32), {"groups": 2}),
+    "depthwise": (SMALL, (3, 3, 1, 32), {"groups": 32}),
+}
+for layer, (*shapes, options) in LAYERS.items():
+    ours, stock = partial(conv, **options), partial(stock_conv, **options)
+    CASES[f"conv {layer}"] = ours, stock, shapes, CONVOLUTION
+    for argnum, operand in enumerate(["input", "filter"]):
+        both = transposed(ours, argnum), transposed(stock, argnum)
+        CASES[f"conv {layer}, {operand} gradient"] = *both, shapes, CONVOLUTION
 # This one is run last, after `enable()`.
 CASES["enable"] = (gradient(stock_max), gradient(stock_max), [THIN], POOL_GRADIENT)
 
@@ -87,11 +111,12 @@ def run_every_case():
         for owner in OWNERS:
             with jax_mkl.backend(owner):
                 program = jax.jit(ours).lower(*operands).compile()
+                explained = sorted({row.backend for row in jax_mkl.explain(ours, *operands)})
             program(*operands).block_until_ready()  # Any trial is over after this.
             print("BEGIN", flush=True)
             error = np.abs(np.asarray(program(*operands)) - expected).max() / np.abs(expected).max()
             calls = "jax_mkl_" in program.as_text()
-            print("END", json.dumps([name, owner, calls, float(error)]), flush=True)
+            print("END", json.dumps([name, owner, calls, float(error), explained]), flush=True)
 
 
 @pytest.fixture(scope="module")
@@ -100,22 +125,23 @@ def runs():
     printed = run_python("-c", code, ONEDNN_VERBOSE="1")
     found = {}
     for log, summary in re.findall(r"^BEGIN$(.*?)^END ([^\n]*)", printed, re.M | re.S):
-        name, owner, calls, error = json.loads(summary)
-        found[name, owner] = calls, error, re.findall(r",exec,cpu,(.*)", log)
+        name, owner, calls, error, explained = json.loads(summary)
+        found[name, owner] = calls, error, explained, re.findall(r",exec,cpu,(.*)", log)
     return found
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_onednn_runs_its_own_primitive(runs, name):
-    _, error, log = runs[name, "onednn"]
+    _, error, explained, log = runs[name, "onednn"]
     assert any(re.match(CASES[name][-1], line) for line in log), log
+    assert explained == ["onednn"]
     assert error < 1e-5
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_native_makes_the_call_and_runs_nothing_of_onednns(runs, name):
-    calls, error, log = runs[name, "native"]
-    assert (calls, log) == (True, [])
+    calls, error, explained, log = runs[name, "native"]
+    assert (calls, explained, log) == (True, ["native"], [])
     assert error < 1e-5
 
 
@@ -176,6 +202,12 @@ def test_explain_says_whose_kernel_each_op_gets(name):
     assert ["loops" in (row.kernel or "") for row in report] == [n == "native" for n in expected]
     heading, *lines = str(report).splitlines()[:4]
     assert [line[heading.index("backend") :].split()[0] for line in lines] == expected
+
+
+def test_a_row_keeps_the_fields_and_cells_that_programs_read(native):
+    (row,) = jax_mkl.explain(max_pool, jax.ShapeDtypeStruct(SMALL, np.float32))
+    assert list(vars(row))[:7] == ["op", "where", "inputs", "output", "kernel", "fused", "reason"]
+    assert row.cells() == ("max_pool", "", "f32[8,12,12,32]", "f32[8,6,6,32]", row.kernel, "")
 
 
 def test_explain_gives_xla_a_tangent_that_has_no_kernel(native):

@@ -70,13 +70,8 @@ class CustomCall:
     def kernel(self, *operands: Shaped) -> str:
         """The name of the kernel that this machine would run, or "" if it has none."""
         assert native.extension is not None
-        name: str = native.extension.describe(*self._description(operands))
-        return name
-
-    def _description(self, operands: Sequence[Shaped]) -> tuple[Any, ...]:
-        """The call as it would reach its target here, in the form that the extension takes."""
         lists = self.attribute_arrays().items()
-        return (
+        name: str = native.extension.describe(
             self.target,
             [(np.dtype(array.dtype).name, nominal_shape(array)) for array in operands],
             [(np.dtype(array.dtype).name, nominal_shape(array)) for array in self.results],
@@ -84,6 +79,7 @@ class CustomCall:
             {key: values.tolist() for key, values in lists if values.dtype == np.float64},
             native.threads_per_call(),
         )
+        return name
 
     def attribute_arrays(self) -> dict[str, np.ndarray]:
         assert native.extension is not None

@@ -45,7 +45,7 @@ class Row:
         inputs = " ".join(map(_type_text, self.inputs))
         remark = self.reason or " + ".join(self.fused)
         output = "" if self.output is None else _type_text(self.output)
-        return self.op, self.where, inputs, output, self.backend, self.kernel or "XLA", remark
+        return self.op, self.where, inputs, output, self.kernel or "XLA", remark
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,7 +83,7 @@ class Explanation(Sequence[Row]):
 
     def _table(self) -> list[list[str]]:
         """Without its empty columns."""
-        rows = [row.cells() for row in self.rows]
+        rows = [_with_backend(row) for row in self.rows]
         used = [index for index in range(len(_HEADINGS)) if any(cells[index] for cells in rows)]
         return [[cells[index] for index in used] for cells in (_HEADINGS, *rows)] if rows else []
 
@@ -146,6 +146,12 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     call_traced(call, (), {}, look_at)
     return Explanation(tuple(rows), tuple(filter(None, advice)))
+
+
+def _with_backend(row: Row) -> tuple[str, ...]:
+    """A line of the table. Programs unpack ``Row.cells``, so that has no cell for the backend."""
+    *before, kernel, remark = row.cells()
+    return *before, row.backend, kernel, remark
 
 
 def _with_stand_ins(argument: Any) -> Any:

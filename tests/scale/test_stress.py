@@ -18,8 +18,6 @@ from tests.support import ROOT, run_python, targets_in
 FULL = bool(os.environ.get("JAX_MKL_STRESS"))
 MIB = 2**20
 
-pytestmark = pytest.mark.usefixtures("onednn")
-
 
 def step(x, w):
     def loss(x, w):
@@ -42,7 +40,7 @@ def resident_mib():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / MIB
 
 
-def test_sixteen_threads_over_four_devices_match_a_serial_run():
+def test_sixteen_threads_over_four_devices_match_a_serial_run(owner):
     shapes = [(8, 24, 16), (3, 33, 3), (1, 9, 40), (16, 14, 32)]
     jobs = []
     for device, shape in zip(jax.devices(), shapes, strict=True):
@@ -62,7 +60,7 @@ def test_sixteen_threads_over_four_devices_match_a_serial_run():
     print(f"\n{steps} steps on 16 threads were bit-identical to a serial run")
 
 
-def test_memory_levels_off_over_many_calls():
+def test_memory_levels_off_over_many_calls(owner):
     calls = 100_000 if FULL else 4000
     x, w = jax.device_put(operands(2, 8, 16))
     program = jax.jit(lambda x, w: jax_mkl.max_pool(jax_mkl.conv(x, w), 2, 2))
@@ -77,7 +75,7 @@ def test_memory_levels_off_over_many_calls():
     assert late - early < 4
 
 
-def test_memory_levels_off_over_many_shapes():
+def test_memory_levels_off_over_many_shapes(onednn):
     count = 5000 if FULL else 40
     shapes = itertools.islice(itertools.product(range(1, 14), range(3, 23), range(3, 23)), count)
     w, resident = operands(1, 1, 16)[1], []
@@ -97,8 +95,10 @@ def test_memory_levels_off_over_many_shapes():
     assert resident[-1] - resident[4] < 64
 
 
-@pytest.mark.parametrize("channels", [1, 64])
-def test_an_array_of_more_than_two_to_the_31_elements(channels):
+@pytest.mark.parametrize(
+    ("backend", "channels"), [("native", 1), ("onednn", 64)], indirect=["backend"]
+)
+def test_an_array_of_more_than_two_to_the_31_elements(backend, channels):
     side = 2**15 if channels == 1 else 2**12
     shape = (1, 2 * side + 2, side, channels)
     assert np.prod(shape) > 2**31

@@ -3,11 +3,14 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <sstream>
 
+#include "kernels/conv/parse.h"
+#include "kernels/conv/plan.h"
 #include "runtime/errors.h"
 #include "runtime/machine.h"
 #include "runtime/memory.h"
@@ -37,23 +40,59 @@ std::vector<Array> ToArrays(const ArraySpecs& specs) {
   return arrays;
 }
 
-std::string Describe(const std::string& name, const ArraySpecs& operand_specs,
-                     const ArraySpecs& result_specs,
-                     const std::map<std::string, std::vector<int64_t>>& ints,
-                     const std::map<std::string, std::vector<double>>& floats, int threads) {
-  const auto& targets = RegisteredTargets();
-  const auto found =
-      std::ranges::find(targets, name, [](const auto& entry) { return entry.target->name; });
-  Require(found != targets.end(), "there is no target named ", name);
+using IntLists = std::map<std::string, std::vector<int64_t>>;
+using FloatLists = std::map<std::string, std::vector<double>>;
+// A target's name, its operands, its results, its attributes and a number of threads.
+using CallSpec = std::tuple<std::string, ArraySpecs, ArraySpecs, IntLists, FloatLists, int>;
+
+// Calls body(call) with a call that has no data.
+template <class Body>
+auto WithCall(const CallSpec& spec, const Body& body) {
+  const auto& [name, operand_specs, result_specs, ints, floats, threads] = spec;
   const std::vector<Array> operands = ToArrays(operand_specs), results = ToArrays(result_specs);
   std::vector<Attribute> attributes;
   for (const auto& [key, values] : ints) attributes.push_back({key, values, {}});
   for (const auto& [key, values] : floats) attributes.push_back({key, {}, values});
   // In XLA's order, so that a plan made here is the one that the call finds.
   std::ranges::sort(attributes, {}, &Attribute::name);
-  Call call{name, operands, results, attributes,
-            Threads(nullptr, threads).AtMost(MostThreadsPerCall())};
-  return found->target->describe(call);
+  Call call{name, operands, results, attributes, Threads(nullptr, threads)};
+  return body(call);
+}
+
+std::string Describe(const std::string& name, const ArraySpecs& operands, const ArraySpecs& results,
+                     const IntLists& ints, const FloatLists& floats, int threads) {
+  const auto& targets = RegisteredTargets();
+  const auto found =
+      std::ranges::find(targets, name, [](const auto& entry) { return entry.target->name; });
+  Require(found != targets.end(), "there is no target named ", name);
+  return WithCall({name, operands, results, ints, floats, std::min(threads, MostThreadsPerCall())},
+                  found->target->describe);
+}
+
+// How our own kernels would run a convolution on a machine with these caches.
+nb::dict OutlineConvolution(const CallSpec& spec, const std::string& isa, int64_t l1_bytes,
+                            int64_t l2_bytes) {
+  Machine machine{Isa::kBaseline, l1_bytes, l2_bytes};
+  for (const Isa other : {Isa::kAvx2, Isa::kAvx512}) {
+    if (isa == NameOf(other)) machine.isa = other;
+  }
+  const conv::Plan plan = WithCall(spec, [&](const Call& call) {
+    return conv::PlanProblem(conv::ParseProblem(call), machine, call.threads);
+  });
+  const conv::Outline outline = plan.kernels.empty() ? conv::Outline() : plan.kernels[0]->outline();
+  std::vector<double> tasks(outline.schedule.tasks());
+  for (int64_t task = 0; task < std::ssize(tasks); ++task) {
+    for (const auto& piece : outline.schedule[task]) tasks[task] += piece.work;
+  }
+  nb::dict found;
+  found["kernel"] = outline.name;
+  found["cycles"] = outline.cycles * plan.problem.instances;
+  found["threads"] = plan.within_instance;
+  found["tasks"] = tasks;
+  found["l1_bytes"] = outline.l1_floats * sizeof(float);
+  found["l2_bytes"] = outline.l2_floats * sizeof(float);
+  found["partial_sum_bytes"] = outline.partial_sum_floats * sizeof(float);
+  return found;
 }
 
 nb::tuple ToPython(const Usage& usage) {
@@ -97,6 +136,8 @@ nb::dict Facts() {
   scratch["capacity"] = kScratchCapacity;
   facts["onednn"] = nb::str("{}.{}.{}").format(version->major, version->minor, version->patch);
   facts["instruction_set"] = NameOf(CurrentIsa());
+  facts["l1_bytes"] = ThisMachine().l1_bytes;
+  facts["l2_bytes"] = ThisMachine().l2_bytes;
   facts["onednn_isa"] = OneDnnIsaName();
   facts["threading_runtime"] = ThreadingRuntime();
   facts["plan_cache"] = cache;
@@ -111,6 +152,7 @@ NB_MODULE(_extension, module) {
   module.attr("ATTRIBUTE_VERSION") = kAttributeVersion;
   module.def("targets", Targets);
   module.def("describe", Describe, nb::call_guard<nb::gil_scoped_release>());
+  module.def("outline_convolution", OutlineConvolution);
   module.def("facts", Facts);
   module.def("is_own_kernel", [](const std::string& name) { return IsOwnKernel(name); });
   module.def("limit_threads", ExchangeThreadLimit);

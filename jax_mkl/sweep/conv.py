@@ -9,15 +9,25 @@ import numpy as np
 
 import jax_mkl
 from jax_mkl.core.activation import parse_activation
+from jax_mkl.core.backend import PREFERENCES
 from jax_mkl.core.custom_call import CustomCall, like
 from jax_mkl.core.window import Window
-from jax_mkl.ops.conv.costs import Direction, Method
+from jax_mkl.ops.conv.costs import Direction
+from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.sweep import draws
 from jax_mkl.sweep.draws import chance, pick
 from jax_mkl.sweep.experiment import Case, Expected, Experiment
 from jax_mkl.sweep.oracles.conv import Convolution
 from jax_mkl.sweep.oracles.norm import ACTIVATIONS, wide
 
+# The backend that asks for each kernel. The numbers are those of csrc/kernels/conv/plan.h.
+KERNELS = {
+    "onednn": "onednn",
+    "direct": "native:3",
+    "reversed": "native:4",
+    "depthwise": "native:5",
+    "winograd": "native",
+}
 _MOST_MULTIPLICATIONS = 1.2e8
 _MOST_ELEMENTS = 2.5e6
 
@@ -92,7 +102,7 @@ class _Solved:
 
 @dataclass(frozen=True)
 class EveryMethod:
-    """The three targets with each method, whatever routing prefers: a stored program may ask."""
+    """The three targets with each kernel, whatever the planner prefers: a call may ask for it."""
 
     problem: Convolution
     filter_first: bool = False
@@ -109,30 +119,27 @@ class EveryMethod:
             **({"dbias": it.dbias} if self.bias else {}),
         }
 
+        ways = self._ways()
+
         def every_method(*operands: jax.Array) -> dict[str, jax.Array]:
             return {
-                f"{name} by {method.name}": result
-                for method in self._methods()
-                for name, result in zip(expected, self._directions(method, *operands), strict=True)
+                f"{name} by {way}": result
+                for way in ways
+                for name, result in zip(expected, self._directions(way, *operands), strict=True)
             }
 
-        named = {f"{k} by {m.name}": v for m in self._methods() for k, v in expected.items()}
+        named = {f"{name} by {way}": value for way in ways for name, value in expected.items()}
         return Experiment(every_method, [it.x, it.w, it.dy, it.bias], named, {0: 0, 2: 0})
 
-    def _methods(self) -> list[Method]:
-        """Without those that could only repeat the matrix products."""
+    def _ways(self) -> list[str]:
+        """Without those that could only repeat the direct kernel."""
         problem = self.problem
-        thin = max(problem.inputs, problem.outputs) <= 16
+        thin = problem.groups > 1 and max(problem.inputs, problem.outputs) <= 16
         tiled = problem.window[-2:] == (3, 3) and problem.groups == 1
-        return [
-            Method.ONEDNN,
-            Method.MATMUL,
-            *[Method.CHANNELWISE] * thin,
-            *[Method.WINOGRAD] * tiled,
-        ]
+        return ["onednn", "direct", "reversed", *["depthwise"] * thin, *["winograd"] * tiled]
 
     def _directions(
-        self, method: Method, x: jax.Array, w: jax.Array, dy: jax.Array, bias: jax.Array
+        self, way: str, x: jax.Array, w: jax.Array, dy: jax.Array, bias: jax.Array
     ) -> list[jax.Array]:
         options = self.problem.options
         window = Window(
@@ -147,11 +154,12 @@ class EveryMethod:
                 **parse_activation("sweep", activation, x.dtype).attributes(),
                 "groups": self.problem.groups,
                 "filter_first": self.filter_first,
-                "method": int(method),
+                "method": (Winograd.WHERE_IT_FITS if way == "winograd" else Winograd.NEVER).value,
                 "bias": bias,
                 "residual": bool(activation),
             }
-            return CustomCall(f"jax_mkl_{direction}", list(map(like, results)), attributes)
+            target, preference = f"jax_mkl_{direction}", PREFERENCES[KERNELS[way]]
+            return CustomCall(target, list(map(like, results)), attributes, preference=preference)
 
         biases, residuals = [bias] * self.bias, [dy] * bool(self.activation)
         return [

@@ -1,19 +1,16 @@
 """Random convolutions, and what to compare them with: NumPy's float64, or stock JAX."""
 
-from contextlib import contextmanager
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 
-import jax_mkl
-from jax_mkl.ops.conv import costs
+from jax_mkl.core.backend import using
+from jax_mkl.sweep.conv import KERNELS
 from jax_mkl.sweep.oracles.conv import Convolution
 
 TOLERANCES = {"float32": 2e-5, "float64": 1e-12, "bfloat16": 2**-7, "float16": 2**-10}
-DIRECT_METHODS = [method for method in costs.Method if method is not costs.Method.WINOGRAD]
+DIRECT_METHODS = [method for method in KERNELS if method != "winograd"]
 
 
 def random(shape, seed=0, dtype="float32"):
@@ -66,11 +63,9 @@ def with_gradients(function):
     return value_and_gradients
 
 
-@contextmanager
 def forced(method):
     """Programs that are compiled inside ask for this kind of kernel."""
-    with mock.patch.object(costs, "choose_method", return_value=method), jax_mkl.backend("onednn"):
-        yield
+    return using(KERNELS[method])
 
 
 class Case(Convolution):

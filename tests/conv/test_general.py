@@ -57,7 +57,7 @@ def test_any_dimension_numbers_agree_with_lax(equation):
     lhs, rhs, options = equation
     ours = with_gradients(partial(jax_mkl.conv_general_dilated, **options))
     stock = with_gradients(partial(lax.conv_general_dilated, **options))
-    with jax_mkl.backend("onednn"):
+    with jax_mkl.backend("native"):
         assert_close(run(ours, lhs, rhs), jax.jit(stock)(lhs, rhs))
 
 
@@ -102,7 +102,7 @@ def stock_layer(name, channels_first):
 
 @pytest.mark.parametrize("channels_first", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
-def test_stock_gradients_become_the_backward_kernels(onednn, name, channels_first):
+def test_stock_gradients_become_the_backward_kernels(native, name, channels_first):
     layer, x, w = stock_layer(name, channels_first)
     found = []
     assert_close(run(with_replacements(layer, found), x, w), jax.jit(layer)(x, w))
@@ -117,7 +117,7 @@ def test_stock_gradients_become_the_backward_kernels(onednn, name, channels_firs
 
 
 @pytest.mark.parametrize("name", ["plain", "grouped"])
-def test_the_filter_reaches_the_backward_kernel_untouched(onednn, name):
+def test_the_filter_reaches_the_backward_kernel_untouched(native, name):
     layer, x, w = stock_layer(name, channels_first=False)
     text = jax.jit(with_replacements(layer, [])).lower(x, w).compile().as_text()
     assert " reverse(" not in text
@@ -134,7 +134,7 @@ def test_the_filter_reaches_the_backward_kernel_untouched(onednn, name):
         ("transposed", (0, 0), False),
     ],
 )
-def test_mapped_stock_gradients(onednn, name, axes, channels_first):
+def test_mapped_stock_gradients(native, name, axes, channels_first):
     layer, *arrays = stock_layer(name, channels_first)
     arrays = [
         a if axis is None else random((2, *a.shape)) for a, axis in zip(arrays, axes, strict=True)
@@ -163,7 +163,7 @@ def test_what_is_declined_goes_to_lax(reason):
     options = {"window_strides": (1,), "padding": [(1, 1)], **options}
     ours = partial(jax_mkl.conv_general_dilated, **options)
     np.testing.assert_array_equal(ours(lhs, rhs), lax.conv_general_dilated(lhs, rhs, **options))
-    with jax_mkl.backend("onednn"), pytest.raises(ValueError, match=reason):
+    with jax_mkl.backend("native"), pytest.raises(ValueError, match=reason):
         ours(lhs, rhs)
 
 
@@ -193,11 +193,11 @@ def test_precision_reaches_other_platforms():
     assert "custom_call" not in text
 
 
-def test_an_empty_result_needs_no_kernel(onednn):
+def test_an_empty_result_needs_no_kernel(native):
     assert jax_mkl.conv_general_dilated(X[..., :1], W, (1,), "VALID").shape == (2, 4, 0)
 
 
-def test_flax_takes_it_as_a_hook(onednn):
+def test_flax_takes_it_as_a_hook(native):
     linen = library("flax.linen")
     x = random((2, 8, 8, 3))
     stock = linen.Conv(5, (3, 3), strides=2)

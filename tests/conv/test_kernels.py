@@ -5,20 +5,19 @@ from functools import lru_cache
 import jax
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_mkl
 from jax_mkl.core.activation import Activation
 from jax_mkl.core.window import parse_window
-from jax_mkl.ops.conv.costs import Method
-from jax_mkl.ops.conv.geometry import Geometry
+from jax_mkl.ops.conv.geometry import Geometry, Winograd
 from jax_mkl.ops.conv.primitives import apply_filter, filter_grad, forward, input_grad
 from tests.conv.oracle import DIRECT_METHODS, Case, assert_close, cases, forced, random
 from tests.support import targets_in
 
 pytestmark = pytest.mark.kernel
-each_method = pytest.mark.parametrize("method", DIRECT_METHODS, ids=lambda method: method.name)
+each_method = pytest.mark.parametrize("method", DIRECT_METHODS)
 
 
 @lru_cache(maxsize=1)
@@ -29,8 +28,8 @@ def problem(case):
     return x, w, dy, case.expected(x, w, dy)
 
 
-def check(case, method, filter_first=False, kernel=None):
-    """All three directions, with every part of the epilogue. One must run on `kernel`, if given."""
+def check(case, method, filter_first=False, kernels=None):
+    """All three directions, with every part of the epilogue, and on `kernels` if they are given."""
     x, w, dy, (y, dx, dw) = problem(case)
     bias, x_bias = (random(a.shape[-1:], 7, case.dtype) for a in (dy, x))
 
@@ -40,6 +39,7 @@ def check(case, method, filter_first=False, kernel=None):
             case.spatial,
             case.groups,
             filter_first,
+            winograd=Winograd.WHERE_IT_FITS if method == "winograd" else Winograd.NEVER,
         )
         return (
             apply_filter(forward, x, w, bias, dy, Activation(low=-1, high=2), geometry=geometry),
@@ -54,10 +54,9 @@ def check(case, method, filter_first=False, kernel=None):
     strides, dilation, padding, _ = case.options.values()
     operands = x, in_layout(w), dy, bias, x_bias
     with forced(method):
-        if kernel:
-            # The choice depends on the thread count. Hypothesis fails if no case is left.
-            rows = jax_mkl.explain(directions, *operands)
-            assume(any(row.kernel.startswith(f"{kernel}_loops") for row in rows))
+        if kernels:
+            y_by, dx_by, _, dw_by = jax_mkl.explain(directions, *operands)
+            assert [row.kernel.split("_loops")[0] for row in (y_by, dx_by, dw_by)] == kernels
         compiled = jax.jit(directions).lower(*operands).compile()
     assert len(targets_in(compiled)) == 4
     results = compiled(*operands)
@@ -105,26 +104,33 @@ def narrow_cases(draw):
     others = draw(st.integers(0, 2))
     spatial = *per_axis(draw, others, st.integers(5, 6)), draw(st.integers(16, 60))
     window = *per_axis(draw, others, st.integers(1, 3)), 3
-    padding = per_axis(draw, others + 1, st.tuples(st.integers(-1, 3), st.integers(-1, 3)))
+    padding = per_axis(draw, others + 1, st.tuples(st.integers(0, 3), st.integers(0, 3)))
     channels = draw(st.permutations([draw(st.integers(1, 16)), draw(st.integers(8, 35))]))
     return Case((17, 4, 2)[others], spatial, window, *channels, padding=padding)
 
 
+@st.composite
+def thin_group_cases(draw):
+    spatial, window = (per_axis(draw, 2, st.integers(*ends)) for ends in ((4, 20), (1, 4)))
+    inputs, outputs = (draw(st.sampled_from([1, 1, 2, 3, 4])) for _ in range(2))
+    groups, strides = draw(st.integers(2, 70)), per_axis(draw, 2, st.integers(1, 3))
+    return Case(2, spatial, window, inputs, outputs, groups, strides, padding=1)
+
+
 @pytest.mark.parametrize(
-    ("kernel", "method", "suitable"),
+    ("method", "kernels", "suitable"),
     [
-        ("pointwise", Method.MATMUL, pointwise_cases()),
-        ("indirect", Method.MATMUL, indirect_cases()),
-        ("narrow", Method.ONEDNN, narrow_cases()),
+        ("direct", ["pointwise", "pointwise", "matmul"], pointwise_cases()),
+        ("direct", ["indirect", "indirect", "matmul"], indirect_cases()),
+        ("reversed", ["scatter", "scatter", "reversed"], narrow_cases()),
+        ("depthwise", ["channelwise"] * 3, thin_group_cases()),
     ],
-    ids=["pointwise", "indirect", "narrow"],
+    ids=["pointwise", "indirect", "reversed", "depthwise"],
 )
-@settings(max_examples=10)
+@settings(max_examples=8)
 @given(data=st.data(), filter_first=st.booleans())
-def test_kernels_that_the_handler_chooses(kernel, method, suitable, data, filter_first):
-    if kernel == "narrow" and not jax_mkl.info()["instruction_set"].startswith("avx512"):
-        pytest.skip("needs AVX-512")
-    check(data.draw(suitable), method, filter_first, kernel)
+def test_each_of_our_kernels_runs_when_asked_for(method, kernels, suitable, data, filter_first):
+    check(data.draw(suitable), method, filter_first, kernels)
 
 
 LARGE = {

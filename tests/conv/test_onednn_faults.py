@@ -79,10 +79,9 @@ def test_an_infinity_stays_in_its_row(depth, dtype):
 LOGGED = """
 import jax, numpy as np, jax_mkl
 from tests.conv.oracle import Case, forced, with_gradients
-from jax_mkl.ops.conv.costs import Method
 for case in [{}]:
     x, w, dy = case.arrays()
-    with forced(Method.ONEDNN):
+    with forced("onednn"):
         y = jax.jit(with_gradients(lambda x, w: jax_mkl.conv(x, w, **case.options)))(x, w)[0]
     print("error", abs(y - case.expected(x, w, dy)[0]).max())
 """

@@ -40,7 +40,7 @@ def check(case, layout=None, first=False, target="packed_conv"):
         y = jax_mkl.conv(x, packed, bias, residual=residual, **options)
         return y, to_plain(y), to_plain(packed)
 
-    with jax_mkl.backend("onednn"):
+    with jax_mkl.backend("native"):
         compiled = jax.jit(layer).lower(x, w, bias, residual).compile()
     y, plain_y, unpacked = compiled(x, w, bias, residual)
     assert target is None or target in targets_in(compiled)
@@ -95,7 +95,7 @@ def test_what_the_ordinary_kernels_take(case, block, first):
 
 
 @pytest.mark.parametrize("groups", [1, 17])
-def test_blocks_need_no_reorder(onednn, groups):
+def test_blocks_need_no_reorder(native, groups):
     x, w = reorder(X, "NHWC", "nChw8c"), random((3, 3, 17 // groups, 17))
     layer = partial(jax_mkl.conv, groups=groups, activation="sigmoid")
     calls = custom_calls(lambda x, w: layer(layer(x, w), w, residual=x), x, w)
@@ -118,7 +118,7 @@ def test_a_portable_export_of_depthwise_blocks_with_a_symbolic_batch():
     assert_close(program.call(X), jax.jit(jax.grad(lambda x: (stock(x) ** 2).sum()))(X))
 
 
-def test_the_filter_gradient_of_depthwise_blocks_is_not_gathered(onednn):
+def test_the_filter_gradient_of_depthwise_blocks_is_not_gathered(native):
     def loss(w, x):
         return to_plain(jax_mkl.conv(reorder(x, "NHWC", "nChw8c"), w, groups=17)).sum()
 
@@ -141,7 +141,7 @@ def test_values_and_nan(backend):
 
 
 @pytest.mark.kernel
-def test_winograd_keeps_infinities_and_huge_values(onednn):
+def test_winograd_keeps_infinities_and_huge_values(native):
     x, w = random((1, 40, 40, 48)), np.abs(random((3, 3, 48, 48), 1)) / 4
     packed = pack_weights(w, x.shape)
     assert "winograd" in str(jax_mkl.explain(jax_mkl.conv, x, packed))
@@ -151,7 +151,7 @@ def test_winograd_keeps_infinities_and_huge_values(onednn):
         np.testing.assert_allclose(y, stock_conv(x, w), rtol=1e-5, atol=1e-4)
 
 
-def test_dense(onednn):
+def test_dense(native):
     packed = pack_weights(W[0, 0], (1, 17))
     assert custom_calls(jax_mkl.dense, X, packed) == ["packed_conv"]
     assert_close(run(jax_mkl.dense, X, packed, BIAS), X @ W[0, 0] + BIAS)
@@ -170,7 +170,7 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-def test_transformations(onednn, name):
+def test_transformations(native, name):
     actual = run(TRANSFORMATIONS[name](through_blocks), X, W, BIAS)
     assert_close(actual, jax.jit(TRANSFORMATIONS[name](stock_conv))(X, W, BIAS))
 
@@ -187,7 +187,7 @@ def test_the_gradient_of_packed_weights_is_packed():
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-def test_a_sharded_batch_is_not_gathered(onednn, kind):
+def test_a_sharded_batch_is_not_gathered(native, kind):
     mesh = jax.make_mesh((2,), ("batch",), (getattr(jax.sharding.AxisType, kind),))
     x = jax.device_put(X, NamedSharding(mesh, PartitionSpec("batch")))
     packed = pack_weights(W, X.shape)
@@ -204,7 +204,7 @@ import jax, jax_mkl, numpy as np
 def layers(x, w, q, v):
     return jax_mkl.conv(x, w), jax_mkl.quantized_conv(q, v, x_scale=1, w_scale=1, x_zero_point=9)
 
-with open(sys.argv[1], "rb") as file, jax_mkl.backend("onednn"):
+with open(sys.argv[1], "rb") as file, jax_mkl.backend("native"):
     np.savez(sys.argv[2], *jax.jit(layers)(*pickle.load(file)))
 """
 

@@ -75,11 +75,11 @@ def assert_matches_stock(transform, operands=OPERANDS):
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-def test_transformation(onednn, name):
+def test_transformation(native, name):
     assert_matches_stock(TRANSFORMATIONS[name])
 
 
-def test_eager_and_eval_shape(onednn):
+def test_eager_and_eval_shape(native):
     ours, stock = (gradient_of(layer_of(conv)) for conv in (jax_mkl.conv, stock_conv))
     assert_close(ours(*OPERANDS), jax.jit(stock)(*OPERANDS))
     assert jax.eval_shape(ours, *OPERANDS) == jax.eval_shape(stock, *OPERANDS)
@@ -102,7 +102,7 @@ def mapped_operands(axes, operands=OPERANDS, size=3):
         (0, 1, 0, 3),
     ],
 )
-def test_vmap_is_one_call_per_direction(onednn, axes):
+def test_vmap_is_one_call_per_direction(native, axes):
     operands = mapped_operands(axes)
     assert_matches_stock(lambda f: jax.vmap(gradient_of(f), axes), operands)
     step = jax.vmap(gradient_of(layer_of(jax_mkl.conv)), axes)
@@ -120,7 +120,7 @@ def test_nested_vmap_inside_grad(backend, order):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize(("size", "pixels"), [(8, 8), (3, 48)], ids=["shared out", "in turn"])
-def test_ensembles_on_several_threads(onednn, size, pixels):
+def test_ensembles_on_several_threads(native, size, pixels):
     x, w = random((size, 2, pixels, pixels, 32)), random((size, 3, 3, 32, 32), 1)
     actual = run(jax.vmap(gradient_of(jax_mkl.conv, (0, 1))), x, w)
     stock = jax.jit(gradient_of(stock_conv, (0, 1)))
@@ -133,7 +133,7 @@ def test_vmap_over_nothing(backend):
     assert [g.shape for g in gradients] == [a.shape for a in operands]
 
 
-def test_the_bias_gradient_comes_with_the_filter_gradient(onednn):
+def test_the_bias_gradient_comes_with_the_filter_gradient(native):
     def filter_grad_line(argnums):
         gradient = gradient_of(layer_of(jax_mkl.conv))
         step = jax.jit(lambda *a: itemgetter(*argnums)(gradient(*a)))
@@ -150,14 +150,14 @@ def test_the_backward_pass_follows_the_backend_of_the_forward_pass():
         with jax_mkl.backend("xla"):
             return loss_of(layer_of(jax_mkl.conv))(*operands)
 
-    with jax_mkl.backend("onednn"):
+    with jax_mkl.backend("native"):
         assert not custom_calls(jax.grad(loss, ALL), *OPERANDS)
 
 
 SPECS = (P("data"), P(), P(), P("data"))
 
 
-def test_shard_map_sums_the_weight_gradients(onednn):
+def test_shard_map_sums_the_weight_gradients(native):
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
     sharded = partial(jax.shard_map, mesh=mesh, in_specs=SPECS, out_specs=P("data"))
     actual = run(gradient_of(sharded(layer_of(jax_mkl.conv))), *OPERANDS)
@@ -179,7 +179,7 @@ def general(x, w, bias, *, residual, **_):
         (AxisType.Explicit, general, ALL),
     ],
 )
-def test_sharded_jit(onednn, axis_type, conv, argnums):
+def test_sharded_jit(native, axis_type, conv, argnums):
     mesh = jax.make_mesh((4,), ("data",), (axis_type,))
     operands = jax.device_put(OPERANDS, tuple(NamedSharding(mesh, spec) for spec in SPECS))
     with jax.set_mesh(mesh):
@@ -190,7 +190,7 @@ def test_sharded_jit(onednn, axis_type, conv, argnums):
     assert_close(actual, jax.jit(gradient_of(layer_of(stock_conv), argnums))(*OPERANDS))
 
 
-def test_export_with_a_symbolic_batch(onednn):
+def test_export_with_a_symbolic_batch(native):
     (batch,) = jax.export.symbolic_shape("batch")
     x, w = random((5, 9, 6)), random((3, 6, 4), 1)
     names = ("conv", "conv_input_grad", "conv_filter_grad")

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jax_mkl
-from jax_mkl.ops.conv.costs import Method
 from tests.conv.oracle import (
     DIRECT_METHODS,
     Case,
@@ -47,7 +46,7 @@ def test_values_and_gradients_agree_with_lax(case, channels_first):
     }
     if channels_first:
         x, w = np.moveaxis(x, -1, 1), np.moveaxis(w, (-1, -2), (0, 1))
-    with jax_mkl.backend("onednn"):
+    with jax_mkl.backend("native"):
         actual = run(with_gradients(partial(jax_mkl.conv, **options)), x, w)
     assert_close(actual, jax.jit(with_gradients(partial(stock_conv, **options)))(x, w))
 
@@ -100,7 +99,7 @@ def test_corners(backend, name):
     assert_close(run(function, *arrays), CORNERS[name].expected(*arrays))
 
 
-def test_few_outputs_swap_roles_and_keep_their_epilogue(onednn):
+def test_few_outputs_swap_roles_and_keep_their_epilogue(native):
     case = CORNERS["few outputs"]
     x, w, residual = case.arrays()
 
@@ -148,11 +147,11 @@ def assert_keeps_nan_and_infinities(channels, groups):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("method", DIRECT_METHODS, ids=lambda method: method.name)
+@pytest.mark.parametrize("method", DIRECT_METHODS)
 @pytest.mark.parametrize("channels", [1, 3, 16, 17, 35])
 def test_fused_clamps_keep_nan_and_infinities(method, channels):
     with forced(method):
-        assert_keeps_nan_and_infinities(channels, channels if method is Method.CHANNELWISE else 1)
+        assert_keeps_nan_and_infinities(channels, channels if method == "depthwise" else 1)
 
 
 def test_every_backend_keeps_nan(backend):
@@ -160,7 +159,7 @@ def test_every_backend_keeps_nan(backend):
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations_are_fused_and_differentiable(onednn, name):
+def test_activations_are_fused_and_differentiable(native, name):
     operands = random((2, 9, 5)) * 3, random((3, 5, 17), 1), random(17, 2), random((2, 9, 17), 3)
 
     def ours(x, w, bias, residual):
@@ -192,7 +191,7 @@ def test_a_clamp_has_no_derivative_at_its_bounds(backend):
     ],
 )
 def test_conv_transpose_agrees_with_lax(
-    onednn, padding, strides, dilation, transpose_kernel, consistent
+    native, padding, strides, dilation, transpose_kernel, consistent
 ):
     x, w, bias = random((2, 5, 6, 4)), random((4, 3, 4, 7), 1), random(7, 2)
     w = w.swapaxes(-1, -2) if transpose_kernel else w
@@ -310,7 +309,7 @@ def test_the_gradient_of_a_broadcast_half_is_summed_in_float32(name):
     ],
     ids=["cropped", "between taps"],
 )
-def test_a_nan_that_no_window_reads_reaches_nothing(onednn, case):
+def test_a_nan_that_no_window_reads_reaches_nothing(native, case):
     function, x, w, dy = directions(case)
     x[:, -2] = np.nan
     assert_close(run(function, x, w, dy), case.expected(x, w, dy))

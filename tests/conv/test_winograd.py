@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_mkl
-from jax_mkl.ops.conv.costs import Method
+from jax_mkl.ops.conv.geometry import Winograd
 from tests.conv.oracle import Case, assert_close, random, stock_conv, with_gradients
 from tests.conv.test_kernels import check
 
@@ -23,11 +23,12 @@ X, W, BIAS = random((4, 6, 5, 3)), random((3, 3, 3, 3), 1), random(3, 2)
 
 def winograd_calls(text):
     """For each convolution in a lowered program, whether it asks for Winograd's kernel."""
-    return [int(n) == Method.WINOGRAD for n in re.findall(r"method = \w+<(?:i64: )?(\d+)>", text)]
+    methods = re.findall(r"method = \w+<(?:i64: )?(\d+)>", text)
+    return [Winograd(int(method)) is not Winograd.NEVER for method in methods]
 
 
 def run_winograd(function, *args):
-    with jax_mkl.backend("onednn"):
+    with jax_mkl.backend("native"):
         lowered = jax.jit(function).lower(*args)
     assert set(winograd_calls(lowered.as_text())) == {True}
     return lowered.compile()(*args)
@@ -46,10 +47,10 @@ def directions(x, w, dy, **options):
 
 
 def check_winograd(case, filter_first=False):
-    with jax_mkl.backend("onednn"):
+    with jax_mkl.backend("native"):
         names = kernels(partial(directions, winograd=True, **case.options), *case.arrays())
     assert [name.split(":")[0] for name in names] == ["winograd_loops"] * 3
-    check(case, Method.WINOGRAD, filter_first)
+    check(case, "winograd", filter_first)
 
 
 @st.composite
@@ -179,7 +180,7 @@ def test_a_split_batch_carries_the_choice():
     assert_close(results, jax.jit(gradient_of(stock_conv))(X, W, BIAS))
 
 
-def test_an_exported_program_and_its_gradient_carry_the_choice(onednn):
+def test_an_exported_program_and_its_gradient_carry_the_choice(native):
     program = jax_mkl.export(loss_of(conv))(X, W, BIAS)
     loaded = jax.export.deserialize(program.serialize(vjp_order=1))
     assert winograd_calls(loaded.vjp().mlir_module()) == [True] * 3
@@ -197,7 +198,7 @@ def test_accelerate(inside):
     assert_close(run_winograd(gradient, X, W, BIAS), jax.jit(gradient_of(block))(X, W, BIAS))
 
 
-def test_accelerate_outside_jit_keeps_the_two_choices_apart(onednn):
+def test_accelerate_outside_jit_keeps_the_two_choices_apart(native):
     fast, plain = (jax_mkl.accelerate(block, winograd=flag) for flag in (True, False))
     first, second = fast(X, W, BIAS), plain(X, W, BIAS)
     assert_close(first, second)
@@ -251,7 +252,7 @@ def test_auto_takes_it_only_when_asked_and_faster(x, w, is_faster):
         (W[0], {}),
     ],
 )
-def test_other_layers_are_as_without_it(w, options, onednn):
+def test_other_layers_are_as_without_it(w, options, native):
     assert kernels(partial(conv, **options), X, w) == kernels(
         partial(jax_mkl.conv, **options), X, w
     )
@@ -268,7 +269,7 @@ def test_other_layers_are_as_without_it(w, options, onednn):
     ids=["strides", "groups", "window", "dilation in depth"],
 )
 def test_a_call_that_asks_for_it_where_it_does_not_fit_is_still_right(case):
-    check(case, Method.WINOGRAD)
+    check(case, "winograd")
 
 
 def test_an_empty_batch():

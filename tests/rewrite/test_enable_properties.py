@@ -39,7 +39,7 @@ def compare(function, *args):
     # every cache twice for each example.
     with jax_mkl.backend("xla"):
         stock = jax.jit(function).lower(*args).compile()
-    with jax_mkl.backend("onednn"):
+    with jax_mkl.backend("native"):
         ours = jax.jit(function).lower(*args).compile()
     assert not targets_in(stock)
     for actual, expected in zip(*(jax.tree.leaves(f(*args)) for f in (ours, stock)), strict=True):
@@ -204,7 +204,7 @@ def test_a_gradient_goes_to_the_first_nan_and_never_to_padding():
         )(x)
 
     x = np.array([-np.inf, -np.inf, -np.inf, 1, np.nan, 0, 2], "float32")
-    with jax_mkl.backend("onednn"):
+    with jax_mkl.backend("native"):
         assert jax.jit(gradient)(x).tolist() == [1, 0, 0, 0, 1, 0, 0]
     with jax_mkl.backend("xla"):
         assert jax.jit(gradient)(x).tolist() == [0, 0, 0, 0, 0, 0, 1]

@@ -129,7 +129,7 @@ def stock(steps, *options):
 
 
 @pytest.mark.parametrize("steps", LIBRARIES)
-def test_accelerate(steps, onednn):
+def test_accelerate(steps, native):
     state, targets = steps(jax_mkl.accelerate)
     assert_close(state, stock(steps))
     assert set(targets) >= SINGLE_OPS | NORM
@@ -137,7 +137,7 @@ def test_accelerate(steps, onednn):
 
 
 @pytest.mark.parametrize("steps", LIBRARIES)
-def test_enable(steps, onednn):
+def test_enable(steps, native):
     expected = stock(steps)
     jax_mkl.enable()
     try:
@@ -148,26 +148,26 @@ def test_enable(steps, onednn):
     assert set(targets) == SINGLE_OPS
 
 
-def test_keras_train_step(onednn):
+def test_keras_train_step(native):
     state, targets = keras_steps(jax_mkl.accelerate, "train_step")
     assert_close(state, stock(keras_steps))
     assert set(targets) == SINGLE_OPS
 
 
-def test_equinox_moving_average_is_not_a_batch_norm(onednn):
+def test_equinox_moving_average_is_not_a_batch_norm(native):
     state, targets = equinox_steps(jax_mkl.accelerate, "ema")
     assert_close(state, stock(equinox_steps, "ema"))
     assert not NORM & set(targets)
 
 
-def test_keras_variables_of_a_wrapped_layer(onednn):
+def test_keras_variables_of_a_wrapped_layer(native):
     layer = keras.layers.BatchNormalization(momentum=0.0)
     layer.build(IMAGES.shape)
     jax_mkl.accelerate(layer)(IMAGES, training=True)
     assert_close(layer.moving_mean.value, IMAGES.mean((0, 1, 2)))
 
 
-def test_haiku_state_of_a_wrapped_module(onednn):
+def test_haiku_state_of_a_wrapped_module(native):
     model = hk.transform_with_state(
         lambda: jax_mkl.accelerate(hk.BatchNorm(True, True, 0.5))(IMAGES, is_training=True)
     )

@@ -18,7 +18,7 @@ from jax_mkl import accelerate, explain
 from tests.rewrite.comparing import assert_close, check, compare, conv, normal, with_gradients
 from tests.support import targets_in
 
-pytestmark = pytest.mark.usefixtures("onednn")
+pytestmark = pytest.mark.usefixtures("native")
 
 X, W = normal(2, 4, 4, 3), normal(3, 3, 3, 3)
 FLAGS = [f"jax_{name}3" for name in ("custom_jvp", "custom_vjp", "remat")]

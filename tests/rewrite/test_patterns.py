@@ -15,7 +15,7 @@ from tests.rewrite.comparing import check, conv, normal, with_gradients
 
 nn = library("flax.linen")
 
-pytestmark = pytest.mark.usefixtures("onednn")
+pytestmark = pytest.mark.usefixtures("native")
 
 # Every axis has the same length, so that shapes alone cannot tell a wrong axis from the right one.
 X, W, SCALE, BIAS = normal(4, 4, 4, 4), normal(3, 3, 4, 4), normal(4) + 2, normal(4, seed=1)

@@ -67,7 +67,7 @@ def compiled_gradient(loss, mode):
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map", "pmap"])
 @pytest.mark.parametrize("way", ["ops", "accelerate", "enable"])
-def test_no_all_gather_and_the_gradients_of_the_whole_batch(way, mode, onednn):
+def test_no_all_gather_and_the_gradients_of_the_whole_batch(way, mode, native):
     wanted = expected()
     loss = {"ops": with_ops, "accelerate": jax_mkl.accelerate(stock), "enable": stock}[way]
     with contextlib.ExitStack() as stack:

@@ -2,15 +2,15 @@
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
 #include <memory>
 #include <new>
 #include <string>
 #include <vector>
 
+#include "gemm/blocking.h"
+#include "gemm/schedule.h"
 #include "kernels/conv/problem.h"
 #include "runtime/guard.h"
-#include "runtime/range.h"
 #include "runtime/threads.h"
 
 namespace jax_mkl::conv {
@@ -18,7 +18,6 @@ namespace jax_mkl::conv {
 // A piece of a kernel's scratch memory, with one part for each worker or task that needs its own.
 struct Region {
   int64_t offset = 0, stride = 0;
-  int64_t bytes = 0;  // Of one part. The rest of the stride is a canary.
 
   template <class T = float>
   T* in(std::byte* scratch, int64_t part = 0) const {
@@ -26,11 +25,22 @@ struct Region {
   }
 };
 
+// What the planner and its tests know of a kernel.
+struct Outline {
+  std::string name;
+  double cycles = 0;  // An estimate for one core, good enough to rank our kernels.
+  int64_t l1_floats = 0, l2_floats = 0;  // What is meant to stay in each cache.
+  int64_t partial_sum_floats = 0;
+  gemm::Schedule schedule = {};
+  bool leaves_bias_grad = false;  // To another kernel.
+  bool widens = false;            // Whether it is oneDNN's, and computes a half type in float32.
+};
+
 class Kernel {
  public:
   virtual ~Kernel() = default;
 
-  virtual std::string name() const = 0;
+  const Outline& outline() const { return outline_; }
   int64_t scratch_bytes() const { return scratch_bytes_; }
 
   // `threads` are as many as it was planned for.
@@ -42,14 +52,11 @@ class Kernel {
         canaries_, [&](int64_t offset) { return IsPoisoned(scratch + offset, canary_bytes_); });
   }
 
- protected:
-  explicit Kernel(int64_t canary_bytes = 0)
-      : canary_bytes_(std::max<int64_t>(canary_bytes, Guarding() ? 256 : 0)) {}
-
   Region Reserve(int64_t bytes, int64_t parts = 1) {
+    if (bytes == 0 || parts == 0) return {};
     if (bytes > (int64_t{1} << 46) / parts) throw std::bad_alloc();
-    bytes = RoundUp(bytes, 128);
-    const Region region{scratch_bytes_, bytes + canary_bytes_, bytes};
+    bytes = RoundUp(bytes, 2 * kCacheLineBytes);
+    const Region region{scratch_bytes_, bytes + canary_bytes_};
     for (int64_t part = 0; canary_bytes_ > 0 && part < parts; ++part) {
       canaries_.push_back(region.offset + part * region.stride + bytes);
     }
@@ -59,19 +66,37 @@ class Kernel {
 
   Region ReserveFloats(int64_t count, int64_t parts = 1) { return Reserve(count * 4, parts); }
 
+ protected:
+  explicit Kernel(int64_t canary_bytes = 0)
+      : canary_bytes_(std::max<int64_t>(canary_bytes, Guarding() ? 256 : 0)) {}
+
+  // Calls body(piece, worker) for each piece of the schedule.
+  template <class Body>
+  void ForPieces(const Threads& threads, const Body& body) const {
+    threads.For(outline_.schedule.tasks(), [&](int64_t task, int worker) {
+      for (const gemm::Schedule::Piece& piece : outline_.schedule[task]) body(piece, worker);
+    });
+  }
+
+  Outline outline_;
+
  private:
   int64_t scratch_bytes_ = 0, canary_bytes_;
   std::vector<int64_t> canaries_;
 };
 
-// None of these takes an empty problem. All but the last give null where they have no fast kernel.
-std::unique_ptr<Kernel> PlanOneDnn(const Problem& problem, const Threads& threads);
-std::unique_ptr<Kernel> PlanChannelwise(const Problem& problem, const Threads& threads);
-std::unique_ptr<Kernel> PlanWinograd(const Problem& problem, const Threads& threads);
-std::unique_ptr<Kernel> PlanMatmul(const Problem& problem, const Threads& threads);
-
-inline const void* Advance(const void* data, int64_t elements, DType dtype) {
-  return static_cast<const std::byte*>(data) + elements * SizeOf(dtype);
+inline std::string OwnName(std::string_view kind, const Machine& machine) {
+  return std::string(kind) + "_loops:" + NameOf(machine.isa);
 }
+
+// Each gives null for a problem that it cannot take. Ours take problems in their AsForward form.
+using Planned = std::unique_ptr<Kernel>;
+Planned PlanOneDnn(const Problem& problem, const Threads& threads);
+Planned PlanDirect(const Problem& problem, const Machine& machine, int threads);
+Planned PlanScatter(const Problem& problem, const Machine& machine, int threads);
+Planned PlanFilterGrad(const Problem& problem, const Machine& machine, int threads);
+Planned PlanReversedFilterGrad(const Problem& problem, const Machine& machine, int threads);
+Planned PlanDepthwise(const Problem& problem, const Machine& machine, int threads);
+Planned PlanWinograd(const Problem& problem, const Machine& machine, int threads);
 
 }  // namespace jax_mkl::conv

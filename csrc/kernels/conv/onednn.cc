@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/conv/epilogue.h"
+#include "gemm/pack.h"
 #include "kernels/conv/kernel.h"
 #include "kernels/conv/onednn_faults.h"
 #include "kernels/conv/trial.h"
@@ -16,8 +16,6 @@ namespace {
 
 using dnnl::memory;
 
-// A chunk's result should still be in the second-level cache when the epilogue reads it.
-constexpr int64_t kChunkBytes = 384 << 10;
 // Each chunk reads all the weights, which this many pixels make up for.
 constexpr int64_t kChunkPixels = 384;
 // oneDNN unrolls a window's rows into code.
@@ -54,12 +52,12 @@ class Descriptors {
         x_{problem.batch, problem.input_channels()},
         y_{problem.batch, problem.output_channels()},
         w_{problem.outputs, problem.inputs},
-        w_strides_{problem.output_stride(), problem.input_stride()} {
+        w_strides_{problem.filter.output, problem.filter.input} {
     if (problem.groups > 1) {
       w_.insert(w_.begin(), problem.groups);
-      w_strides_.insert(w_strides_.begin(), problem.outputs * problem.output_stride());
+      w_strides_.insert(w_strides_.begin(), problem.filter.group);
     }
-    int64_t tap_stride = problem.tap_stride() * problem.taps();
+    int64_t tap_stride = problem.filter.tap * problem.taps();
     for (const Axis& axis : problem.axes) {
       if (axis.trivial() && &axis != &problem.axes.back()) continue;
       x_.push_back(axis.input);
@@ -145,9 +143,6 @@ class Descriptors {
 class OneDnnKernel : public Kernel {
  public:
   explicit operator bool() const { return static_cast<bool>(convolution_); }
-  std::string name() const override {
-    return convolution_.name() + (widens() ? " in float32" : "");
-  }
   const Usage& usage() const { return convolution_.usage(); }
 
  protected:
@@ -170,6 +165,8 @@ class OneDnnKernel : public Kernel {
 
   void Take(const dnnl::primitive_desc_base& descriptor, std::initializer_list<int> ids) {
     convolution_ = Marked({descriptor, ids, problem_.operation(), compute_, KindsOf(problem_)});
+    outline_.name = convolution_.name() + (widens() ? " in float32" : "");
+    outline_.widens = widens();
   }
 
   Primitive Marked(const Primitive& primitive) const {
@@ -194,8 +191,8 @@ class OneDnnKernel : public Kernel {
     const int parts = threads.ForBytes(count * 4).count();
     threads.For(parts, [&](int64_t index, int) {
       const Range part = Range::Part(count, parts, index);
-      Widen(problem_.dtype, Advance(data, part.begin, problem_.dtype), part.size(),
-            room + part.begin);
+      gemm::Widen(problem_.dtype, Advance(data, part.begin * SizeOf(problem_.dtype)), part.size(),
+                  room + part.begin);
     });
     return room;
   }
@@ -214,9 +211,10 @@ class ApplyFilter final : public OneDnnKernel {
  public:
   ApplyFilter(const Problem& problem, DType compute, const Threads& threads, bool on_trial = false)
       : OneDnnKernel(problem, compute, on_trial),
-        units_(problem.pointwise() ? problem.batch * problem.input_pixels() : problem.batch),
-        unit_source_(problem.batch * problem.source_pixels() / units_ * problem.source_channels()),
-        unit_pixels_(problem.batch * problem.result_pixels() / units_),
+        units_(problem.pointwise() ? problem.pixels() : problem.batch),
+        unit_source_(problem.AsForward().input_size() / units_),
+        unit_pixels_(problem.AsForward().pixels() / units_),
+        channels_(problem.AsForward().output_channels()),
         chunk_units_(UnitsPerChunk(threads.count())),
         shared_(chunk_units_ == units_),
         adds_bias_(problem.has_bias && problem.forward() && problem.dtype == DType::kF32) {
@@ -238,8 +236,7 @@ class ApplyFilter final : public OneDnnKernel {
     weights_ = Reserve(static_cast<int64_t>(packed.get_size()));
     kernel_scratch_ = Reserve(convolution_.scratch_bytes(), workers);
     source_ = ReserveFloats(widens() * chunk_units_ * unit_source_, workers);
-    sums_ =
-        ReserveFloats(staged * chunk_units_ * unit_pixels_ * problem.result_channels(), workers);
+    sums_ = ReserveFloats(staged * chunk_units_ * unit_pixels_ * channels_, workers);
   }
 
   void Run(const Threads& threads, const Buffers& buffers, std::byte* scratch) const override {
@@ -254,9 +251,10 @@ class ApplyFilter final : public OneDnnKernel {
   int result_id() const { return problem_.forward() ? DNNL_ARG_DST : DNNL_ARG_DIFF_SRC; }
 
   int64_t UnitsPerChunk(int threads) const {
-    const int64_t unit_bytes =
-        4 * std::max(unit_pixels_ * problem_.result_channels(), unit_source_);
-    const int64_t wanted = std::max(kChunkBytes / unit_bytes, CeilDiv(kChunkPixels, unit_pixels_));
+    // A chunk's result should still be in the second-level cache when the epilogue reads it.
+    const int64_t room = gemm::Blocking(ThisMachine()).block_size * 3 / 5;
+    const int64_t unit_size = std::max(unit_pixels_ * channels_, unit_source_);
+    const int64_t wanted = std::max(room / unit_size, CeilDiv(kChunkPixels, unit_pixels_));
     const int64_t fewest = CeilDiv(kChunkPixels / 4, unit_pixels_);
     // The last chunk overlaps the one before it, and the last round may leave threads idle.
     const int64_t first = CeilDiv(units_, RoundUp(CeilDiv(units_, wanted), threads));
@@ -271,12 +269,12 @@ class ApplyFilter final : public OneDnnKernel {
   void RunChunk(const Threads& threads, Buffers buffers, int64_t first_unit, std::byte* scratch,
                 int worker) const {
     const int64_t start = std::min(first_unit, units_ - chunk_units_);
-    const int64_t channels = problem_.result_channels();
+    const int64_t channels = channels_;
     const bool in_place = problem_.dtype == DType::kF32 && start == first_unit;
     float* sums = in_place ? static_cast<float*>(buffers.result) + start * unit_pixels_ * channels
                            : sums_.in(scratch, worker);
     const void* source =
-        Readable(threads, Advance(buffers.source, start * unit_source_, problem_.dtype),
+        Readable(threads, Advance(buffers.source, start * unit_source_ * SizeOf(problem_.dtype)),
                  chunk_units_ * unit_source_, source_.in(scratch, worker));
     const void* bias = adds_bias_ ? std::exchange(buffers.bias, nullptr) : nullptr;
     convolution_.Run(threads,
@@ -285,7 +283,8 @@ class ApplyFilter final : public OneDnnKernel {
                       {DNNL_ARG_BIAS, bias},
                       {result_id(), sums}},
                      kernel_scratch_.in(scratch, worker));
-    if (in_place && !NeedsFinish(problem_, buffers)) return;
+    const gemm::Epilogue epilogue = EpilogueOf(problem_, buffers);
+    if (in_place && epilogue.trivial()) return;
 
     const int64_t pixels = (start + chunk_units_ - first_unit) * unit_pixels_;
     const int parts = threads.ForBytes(pixels * channels * 2).count();
@@ -293,11 +292,12 @@ class ApplyFilter final : public OneDnnKernel {
       const Range part = Range::Part(pixels, parts, index);
       const int64_t begin = first_unit * unit_pixels_ + part.begin;
       const float* first = sums + (begin - start * unit_pixels_) * channels;
-      Finish(problem_, buffers, {first, channels, {begin, begin + part.size()}, {0, channels}});
+      gemm::Finish(epilogue,
+                   {first, channels, part.size(), {0, channels}, begin * channels, channels});
     });
   }
 
-  int64_t units_, unit_source_, unit_pixels_, chunk_units_;
+  int64_t units_, unit_source_, unit_pixels_, channels_, chunk_units_;
   bool shared_, adds_bias_;
 
   Reorder pack_;
@@ -307,9 +307,7 @@ class ApplyFilter final : public OneDnnKernel {
 class FilterGrad final : public OneDnnKernel {
  public:
   FilterGrad(const Problem& problem, DType compute, const Threads& threads, bool on_trial = false)
-      : OneDnnKernel(problem, compute, on_trial),
-        x_size_(problem.batch * problem.input_pixels() * problem.input_channels()),
-        dy_size_(problem.batch * problem.output_pixels() * problem.output_channels()) {
+      : OneDnnKernel(problem, compute, on_trial) {
     const Descriptors descriptors(problem, compute);
     const OneDnnThreads planned(threads.count());
     const auto descriptor = descriptors.FilterGrad();
@@ -324,15 +322,16 @@ class FilterGrad final : public OneDnnKernel {
     weights_ = Reserve(static_cast<int64_t>(packed.get_size()));
     kernel_scratch_ = Reserve(convolution_.scratch_bytes());
     bias_ = ReserveFloats(problem.output_channels());
-    x_ = ReserveFloats(widens() * x_size_);
-    dy_ = ReserveFloats(widens() * dy_size_);
+    x_ = ReserveFloats(widens() * problem.input_size());
+    dy_ = ReserveFloats(widens() * problem.output_size());
   }
 
   void Run(const Threads& threads, const Buffers& buffers, std::byte* scratch) const override {
     convolution_.Run(
         threads,
-        {{DNNL_ARG_SRC, Readable(threads, buffers.source, x_size_, x_.in(scratch))},
-         {DNNL_ARG_DIFF_DST, Readable(threads, buffers.factor, dy_size_, dy_.in(scratch))},
+        {{DNNL_ARG_SRC, Readable(threads, buffers.source, problem_.input_size(), x_.in(scratch))},
+         {DNNL_ARG_DIFF_DST,
+          Readable(threads, buffers.factor, problem_.output_size(), dy_.in(scratch))},
          {DNNL_ARG_DIFF_WEIGHTS, weights_.in(scratch)},
          {DNNL_ARG_DIFF_BIAS, problem_.has_bias ? bias_.in(scratch) : nullptr}},
         kernel_scratch_.in(scratch));
@@ -341,14 +340,12 @@ class FilterGrad final : public OneDnnKernel {
   }
 
  private:
-  int64_t x_size_, dy_size_;
   Reorder unpack_, round_bias_;
   Region bias_, x_, dy_;
 };
 
 template <class Candidate>
-std::unique_ptr<Kernel> PlanIfTrusted(const Problem& problem, DType compute,
-                                      const Threads& threads) {
+Planned PlanIfTrusted(const Problem& problem, DType compute, const Threads& threads) {
   auto kernel = std::make_unique<Candidate>(problem, compute, threads);
   if (!*kernel) return nullptr;
   const Usage& usage = kernel->usage();
@@ -356,7 +353,8 @@ std::unique_ptr<Kernel> PlanIfTrusted(const Problem& problem, DType compute,
     // oneDNN may choose another implementation for the small problem, which would prove nothing.
     for (const Problem& tried : {SmallProblemLike(problem), WithoutEpilogue(problem)}) {
       const Candidate candidate(tried, compute, threads, /*on_trial=*/true);
-      if (candidate.name() == kernel->name()) return PassesTrial(candidate, usage, tried, threads);
+      if (candidate.outline().name == kernel->outline().name)
+        return PassesTrial(candidate, usage, tried, threads);
     }
     return false;
   });
@@ -364,7 +362,7 @@ std::unique_ptr<Kernel> PlanIfTrusted(const Problem& problem, DType compute,
 }
 
 template <class Candidate>
-std::unique_ptr<Kernel> PlanInFastestType(const Problem& problem, const Threads& threads) {
+Planned PlanInFastestType(const Problem& problem, const Threads& threads) {
   // Elsewhere oneDNN refuses a half type, or emulates it at a greater cost than widening it first.
   if (ThisMachine().MultipliesNatively(problem.dtype)) {
     if (auto kernel = PlanIfTrusted<Candidate>(problem, problem.dtype, threads)) return kernel;
@@ -374,11 +372,10 @@ std::unique_ptr<Kernel> PlanInFastestType(const Problem& problem, const Threads&
 
 }  // namespace
 
-std::unique_ptr<Kernel> PlanOneDnn(const Problem& problem, const Threads& threads) {
+Planned PlanOneDnn(const Problem& problem, const Threads& threads) {
   if (!IsOrdinary(problem)) return nullptr;
-  return problem.direction == Direction::kFilterGrad
-             ? PlanInFastestType<FilterGrad>(problem, threads)
-             : PlanInFastestType<ApplyFilter>(problem, threads);
+  return problem.filter_grad() ? PlanInFastestType<FilterGrad>(problem, threads)
+                               : PlanInFastestType<ApplyFilter>(problem, threads);
 }
 
 }  // namespace jax_mkl::conv

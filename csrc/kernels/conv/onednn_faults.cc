@@ -16,18 +16,17 @@ bool Mentions(const Usage& usage, std::string_view text) {
 // but addressed by whole vectors (oneDNN#6035).
 bool OverrunsPackedInput(const Usage& usage, const Problem& problem) {
   const int64_t lanes = Mentions(usage, "avx2") ? 8 : 16;
-  return problem.direction == Direction::kFilterGrad && Mentions(usage, "1x1") &&
-         (usage.kinds & kStrided) && problem.inputs < lanes;
+  return problem.filter_grad() && Mentions(usage, "1x1") && (usage.kinds & kStrided) &&
+         problem.inputs < lanes;
 }
 
 // From AVX-512 on, a filter gradient walks the depth and the height as if no window reached the
 // padding at both ends. It then adds to the wrong taps, and reads outside the input.
 bool LosesItsPlaceInShortAxis(const Usage& usage, const Problem& problem) {
   const auto is_short = [](const Axis& axis) {
-    return (axis.padding > 0 || axis.high_padding() > 0) &&
-           axis.input < axis.extent() + axis.stride - 1;
+    return axis.padded() && axis.input < axis.extent() + axis.stride - 1;
   };
-  return problem.direction == Direction::kFilterGrad && usage.implementation.starts_with("jit") &&
+  return problem.filter_grad() && usage.implementation.starts_with("jit") &&
          (Mentions(usage, "avx512") || Mentions(usage, "avx10")) &&
          (is_short(problem.axes[0]) || is_short(problem.axes[1]));
 }
@@ -35,16 +34,16 @@ bool LosesItsPlaceInShortAxis(const Usage& usage, const Problem& problem) {
 // In wide rows, bfloat16's filter gradient forgets the height's dilation in a last, partial vector
 // of input channels.
 bool MissesDilatedRows(const Usage& usage, const Problem& problem) {
-  return problem.direction == Direction::kFilterGrad && Mentions(usage, "jit_bf16:") &&
-         problem.axes[1].dilation > 1 && problem.inputs % 16 != 0;
+  return problem.filter_grad() && Mentions(usage, "jit_bf16:") && problem.axes[1].dilation > 1 &&
+         problem.inputs % 16 != 0;
 }
 
 // Half types are multiplied in pairs, or on AMX in rows of 32. A short pair or row is filled from
 // the next pixel and meets zero weights, so an infinity there gives NaN here (oneDNN#5717).
 bool MultipliesNeighboursByZero(const Usage& usage, const Problem& problem) {
-  if (usage.dtype == DType::kF32 || problem.direction == Direction::kFilterGrad) return false;
+  if (usage.dtype == DType::kF32 || problem.filter_grad()) return false;
   if (Mentions(usage, "_dw")) return false;  // Each lane has a channel of its own.
-  const int64_t depth = problem.source_channels() / problem.groups;
+  const int64_t depth = problem.forward() ? problem.inputs : problem.outputs;
   const bool short_row = problem.taps() == 1 ? depth > 32 && depth % 32 != 0 : depth < 16;
   return depth % 2 != 0 || (Mentions(usage, "amx") && short_row);
 }

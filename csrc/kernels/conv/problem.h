@@ -5,77 +5,91 @@
 #include <array>
 #include <cstdint>
 
-#include "runtime/activation.h"
+#include "gemm/epilogue.h"
 #include "runtime/call.h"
-#include "runtime/range.h"
 
 namespace jax_mkl::conv {
 
 enum class Direction { kForward, kInputGrad, kFilterGrad };
 
-// In the order of Method in jax_mkl/ops/conv/costs.py.
-enum class Method { kOneDnn, kMatmul, kChannelwise, kWinograd };
+// Where the caller lets Winograd's algorithm round differently.
+enum class Winograd { kNever, kWhereFaster, kWhereItFits };
 
-// Output position o reads input positions o * stride + tap * dilation - padding.
+// Output position o reads input positions (o * stride + tap * dilation - padding) / spread, where
+// that is a whole number. Only a reversed axis has a spread, and then no stride.
 struct Axis {
-  int64_t input = 1, output = 1, taps = 1, stride = 1, dilation = 1, padding = 0;
+  int64_t input = 1, output = 1, taps = 1, stride = 1, dilation = 1, padding = 0, spread = 1;
 
   int64_t extent() const { return (taps - 1) * dilation + 1; }
   int64_t high_padding() const { return (output - 1) * stride + extent() - input - padding; }
-  // Without dilation: the taps that read the input for an output position, or a reversed range.
-  Range TapsInside(int64_t at) const {
-    const int64_t start = at * stride - padding;
-    return {std::max<int64_t>(-start, 0), std::min(input - start, taps)};
-  }
-  bool pointwise() const { return taps == 1 && stride == 1 && padding == 0 && input == output; }
+  bool padded() const { return padding > 0 || high_padding() > 0; }
+  bool dense() const { return stride == 1 && dilation == 1 && spread == 1; }
+  bool pointwise() const { return taps == 1 && dense() && padding == 0 && input == output; }
   bool trivial() const { return pointwise() && input == 1; }
+  Axis Reversed() const {
+    return {output, input, taps, spread, dilation, extent() - 1 - padding, stride};
+  }
+};
+
+// Where a weight lies, in elements. Packed weights count steps of four bytes.
+struct FilterStrides {
+  int64_t tap = 1, input = 1, output = 1, group = 1;
+  int64_t line = 16;  // From one line of 16 output channels to the next, if `output` is 1.
+  int64_t origin = 0;
 };
 
 // Describes the forward convolution, whatever the direction.
 struct Problem {
-  Direction direction;
-  Method method;
-  DType dtype;
-  int64_t instances;  // Each has weights of its own. A kernel sees one at a time.
-  int64_t batch;
-  int64_t groups, inputs, outputs;  // Channels are per group.
+  Direction direction = Direction::kForward;
+  Preference preference = Preference::kNone;
+  Winograd winograd = Winograd::kNever;
+  DType dtype, result_dtype, residual_dtype;  // They differ only where the source holds bytes.
+  int64_t instances = 0;  // Each has weights of its own. There are none if there is nothing to do.
+  int64_t batch = 1;
+  int64_t groups = 1, inputs = 0, outputs = 0;  // Channels are per group.
   // Depth, height and width, with trivial axes first. A pointwise problem is one long row.
   std::array<Axis, 3> axes;
-  bool filter_first;  // (out, in, *window) in place of (*window, in, out).
-  bool has_bias;      // Added to the result or, with the filter's gradient, a second result.
+  FilterStrides filter;
+  bool filter_first = false;  // (out, in, *window) in place of (*window, in, out).
+  bool packed = false;
+  int64_t block = 0;      // If set, an image is blocks of this many channels, each channels-last.
+  bool has_bias = false;  // Added to the result or, with the filter's gradient, a second result.
   bool has_residual = false;
   Activation activation;
-  bool empty;  // There is nothing to multiply.
 
   // As the target is named.
   std::string_view operation() const {
-    return forward()                            ? "conv"
-           : direction == Direction::kInputGrad ? "conv_input_grad"
-                                                : "conv_filter_grad";
+    return forward() ? "conv" : filter_grad() ? "conv_filter_grad" : "conv_input_grad";
   }
   bool forward() const { return direction == Direction::kForward; }
-  bool pointwise() const { return axes[1].trivial() && axes[2].pointwise(); }
+  bool filter_grad() const { return direction == Direction::kFilterGrad; }
+  bool pointwise() const { return std::ranges::all_of(axes, &Axis::pointwise); }
   int64_t taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
   int64_t input_pixels() const { return axes[0].input * axes[1].input * axes[2].input; }
   int64_t output_pixels() const { return axes[0].output * axes[1].output * axes[2].output; }
+  int64_t pixels() const { return batch * output_pixels(); }
   int64_t input_channels() const { return groups * inputs; }
   int64_t output_channels() const { return groups * outputs; }
+  int64_t input_size() const { return batch * input_pixels() * input_channels(); }
+  int64_t output_size() const { return pixels() * output_channels(); }
   int64_t filter_size() const { return taps() * inputs * output_channels(); }
+  // The microkernel takes one float or four bytes of a group's inputs in a step.
+  int64_t steps() const { return IsByte(dtype) ? CeilDiv(inputs, 4) : inputs; }
 
-  // The forward direction and the input's gradient both make a result from a source.
-  int64_t source_pixels() const { return forward() ? input_pixels() : output_pixels(); }
-  int64_t result_pixels() const { return forward() ? output_pixels() : input_pixels(); }
-  int64_t source_channels() const { return forward() ? input_channels() : output_channels(); }
-  int64_t result_channels() const { return forward() ? output_channels() : input_channels(); }
-
-  int64_t tap_stride() const { return filter_first ? 1 : inputs * output_channels(); }
-  int64_t input_stride() const { return filter_first ? taps() : output_channels(); }
-  int64_t output_stride() const { return filter_first ? taps() * inputs : 1; }
-  int64_t source_stride() const { return forward() ? input_stride() : output_stride(); }
-  int64_t result_stride() const { return forward() ? output_stride() : input_stride(); }
+  // As the caller lays the weights out.
+  FilterStrides Strides() const;
+  // The convolution from the output to the input, with the same weights in the opposite order.
+  Problem Reversed() const;
+  // The input's gradient is the reversed problem's forward direction, which is all that our
+  // kernels know of it.
+  Problem AsForward() const;
+  // A pointwise problem with this many pixels in each image.
+  Problem Flattened(int64_t image_pixels) const;
+  // What is left if there is nothing to multiply: the epilogue, or the bias's gradient.
+  Problem WithoutProducts() const;
 };
 
-// One instance's arrays.
+// One instance's arrays and numbers.
 struct Buffers {
   const void* source;  // x, or dy for the input's gradient.
   const void* factor;  // w, or dy for the filter's gradient.
@@ -83,23 +97,18 @@ struct Buffers {
   const void* residual;
   void* result;
   void* bias_grad;
+  gemm::Quantization quantization = {};
+  uint8_t zero = 0;  // The unsigned byte that stands for zero in the source.
 };
 
-inline bool Equal(Dims first, Dims second) { return std::ranges::equal(first, second); }
+inline gemm::Epilogue EpilogueOf(const Problem& p, const Buffers& b) {
+  return {p.result_dtype, p.residual_dtype, b.result,      b.bias,
+          b.residual,     p.activation,     b.quantization};
+}
 
-Dims ParseWindow(const Call& call);
-
-// `x` and `y` must share their leading axes, and `w` the first of those.
-void CheckLeadingAxes(const Array& x, const Array& w, const Array& y, int64_t instance_axes,
-                      int64_t leading_axes);
-
-// Checks the window's attributes against the axes of `x` and `y` that come before their last. The
-// caller has checked the ranks. Trivial axes come first.
-std::array<Axis, 3> ParseAxes(const Call& call, const Array& x, const Array& y, Dims window);
-
-// Throws std::invalid_argument unless every shape, dtype and attribute fits. Reads no data.
-Problem ParseProblem(const Call& call, Direction direction);
-
-Buffers BuffersOf(const Call& call, const Problem& problem, int64_t instance);
+inline const std::byte* Advance(const void* data, int64_t bytes) {
+  // As numbers, since the place of a row that is never read may lie outside the array.
+  return reinterpret_cast<const std::byte*>(reinterpret_cast<uintptr_t>(data) + bytes);
+}
 
 }  // namespace jax_mkl::conv

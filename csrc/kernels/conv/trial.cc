@@ -15,11 +15,8 @@ constexpr int64_t kSmallElements = 1 << 19;
 // Blocks of channels divide this, and rows are unrolled by less.
 constexpr int64_t kPeriod = 64;
 
-int64_t InputSize(const Problem& p) { return p.batch * p.input_pixels() * p.input_channels(); }
-int64_t OutputSize(const Problem& p) { return p.batch * p.output_pixels() * p.output_channels(); }
-
 bool IsSmall(const Problem& p) {
-  return InputSize(p) + OutputSize(p) <= kSmallElements &&
+  return p.input_size() + p.output_size() <= kSmallElements &&
          1.0 * p.batch * p.output_pixels() * p.filter_size() <= kSmallMultiplications;
 }
 
@@ -32,9 +29,10 @@ void Shorten(Axis& axis, int64_t period) {
   axis.input -= cut * axis.stride;
 }
 
-std::unique_ptr<Kernel> PlanOwnLoops(const Problem& problem, const Threads& threads) {
-  auto kernel = problem.groups > 1 ? PlanChannelwise(problem, threads) : nullptr;
-  return kernel ? std::move(kernel) : PlanMatmul(problem, threads);
+Planned PlanOwnLoops(const Problem& p, const Threads& threads) {
+  if (p.filter_grad()) return PlanFilterGrad(p, ThisMachine(), threads.count());
+  Planned kernel = PlanDirect(p.AsForward(), ThisMachine(), threads.count());
+  return kernel ? std::move(kernel) : PlanScatter(p.AsForward(), ThisMachine(), threads.count());
 }
 
 std::vector<int64_t> NumbersOf(const Problem& problem, int threads) {
@@ -55,25 +53,23 @@ std::vector<int64_t> NumbersOf(const Problem& problem, int threads) {
 
 // A read past the end of a pixel finds the first channel of the next.
 void PlaceInfinities(const Problem& p, std::byte* source) {
-  const int64_t pixels = p.batch * p.source_pixels();
-  const int64_t second_half = p.batch > 1 ? p.batch / 2 * p.source_pixels() : pixels / 2;
+  const int64_t pixels = p.batch * p.input_pixels();
+  const int64_t second_half = p.batch > 1 ? p.batch / 2 * p.input_pixels() : pixels / 2;
   for (int64_t pixel = second_half; pixel < pixels; pixel += 2 * p.taps() + 1) {
-    SetToInfinity(p.dtype, source, pixel * p.source_channels());
+    SetToInfinity(p.dtype, source, pixel * p.input_channels());
   }
 }
 
 bool GivesTheSame(const Kernel& kernel, const Kernel& own, const Problem& p, const Threads& threads,
                   bool with_infinities) {
-  const bool filter_grad = p.direction == Direction::kFilterGrad;
-  const int64_t source_size = p.direction == Direction::kInputGrad ? OutputSize(p) : InputSize(p);
-  const int64_t result_size =
-      filter_grad ? p.filter_size() : p.batch * p.result_pixels() * p.result_channels();
-  const int64_t bias_size = p.has_bias * (filter_grad ? p.output_channels() : p.result_channels());
+  const bool filter_grad = p.filter_grad();
+  const int64_t result_size = filter_grad ? p.filter_size() : p.output_size();
+  const int64_t bias_size = p.has_bias * p.output_channels();
 
   Trial trial;
-  std::byte* const source = trial.Numbers(p.dtype, source_size);
+  std::byte* const source = trial.Numbers(p.dtype, p.input_size());
   if (with_infinities) PlaceInfinities(p, source);
-  const std::byte* factor = trial.Numbers(p.dtype, filter_grad ? OutputSize(p) : p.filter_size());
+  const std::byte* factor = trial.Numbers(p.dtype, filter_grad ? p.output_size() : p.filter_size());
   const std::byte* bias = p.has_bias && !filter_grad ? trial.Numbers(p.dtype, bias_size) : nullptr;
   const auto run = [&](const Kernel& which) {
     std::byte* const result = trial.Poisoned(result_size * SizeOf(p.dtype));
@@ -95,8 +91,7 @@ ShapeKinds KindsOf(const Problem& problem) {
   const int64_t trivial_axes = problem.axes[0].trivial() + problem.axes[1].trivial();
   ShapeKinds kinds = KindsOfRank(3 - trivial_axes) | (problem.axes[2].output == 1) * kOneColumn;
   for (const Axis& axis : problem.axes) {
-    kinds |= KindsOfAxis(axis.input, axis.taps, axis.stride, axis.dilation,
-                         axis.padding > 0 || axis.high_padding() > 0);
+    kinds |= KindsOfAxis(axis.input, axis.taps, axis.stride, axis.dilation, axis.padded());
   }
   if (problem.groups > 1 && problem.inputs == 1 && problem.outputs == 1) {
     return kinds | kDepthwise | KindsOfChannels(problem.groups);
@@ -123,17 +118,18 @@ Problem SmallProblemLike(const Problem& problem) {
       if (!IsSmall(small)) *channels = Shortened(*channels, most, kPeriod);
     }
   }
+  small.filter = small.Strides();
   return small;
 }
 
 bool PassesTrial(const Kernel& kernel, const Usage& usage, const Problem& p,
                  const Threads& threads) {
-  if (std::max({InputSize(p), OutputSize(p), p.filter_size()}) > kLargestTrial) return false;
+  if (std::max({p.input_size(), p.output_size(), p.filter_size()}) > kLargestTrial) return false;
   return TryOnce(usage, NumbersOf(p, threads.count()), [&] {
     const auto own = PlanOwnLoops(p, threads);
     // A filter gradient sums over the whole batch, so it has no example to keep an infinity from.
-    return GivesTheSame(kernel, *own, p, threads, /*with_infinities=*/false) &&
-           (p.direction == Direction::kFilterGrad || GivesTheSame(kernel, *own, p, threads, true));
+    return GivesTheSame(kernel, *own, p.AsForward(), threads, /*with_infinities=*/false) &&
+           (p.filter_grad() || GivesTheSame(kernel, *own, p.AsForward(), threads, true));
   });
 }
 

@@ -26,11 +26,14 @@ Shape = tuple[Any, ...]
 
 
 class Winograd(enum.Enum):
-    """Where Winograd's kernel may be used. Routes see no backend, so its say is part of this."""
+    """Where Winograd's kernel may be used. Routes see no backend, so its say is part of this.
 
-    NEVER = enum.auto()
-    WHERE_FASTER = enum.auto()
-    WHERE_IT_FITS = enum.auto()
+    The values are those of the attribute "method", which exported programs store.
+    """
+
+    NEVER = 0
+    WHERE_IT_FITS = 3
+    WHERE_FASTER = 4
 
     @staticmethod
     def of(allowed: bool, backend: Backend) -> "Winograd":
@@ -86,13 +89,6 @@ class Geometry:
 
     def with_instance_axis(self) -> "Geometry":
         return replace(self, instance_axes=self.instance_axes + 1)
-
-    def adjoint(self) -> "Geometry":
-        """The convolution from output to input, for unit strides."""
-        axes = zip(self.window.extent, self.window.padding, strict=True)
-        padding = tuple((extent - 1 - low, extent - 1 - high) for extent, (low, high) in axes)
-        window = replace(self.window, padding=padding)
-        return replace(self, window=window, input_spatial=self.output_spatial)
 
     def adjoint_filter(self, w: jax.Array) -> jax.Array:
         """Reverse the window and swap each group's inputs with its outputs. Its own inverse."""

@@ -1,0 +1,75 @@
+// The sizes that a matrix product is cut to, all taken from the machine's registers and caches.
+//
+// A tile is the part of a product that the registers hold. A panel is the columns of the right
+// factor that one tile reads, and a block is as many panels as stay in the second-level cache.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "runtime/machine.h"
+
+namespace jax_mkl::gemm {
+
+// A step along the depth of a product takes one float, or four bytes, from each row.
+inline constexpr int64_t kStepBytes = 4;
+inline constexpr int64_t kLineColumns = kCacheLineBytes / kStepBytes;
+
+enum class Arithmetic { kFloat, kBytes, kBytesWithVnni };
+
+inline Arithmetic ArithmeticOf(DType dtype, const Machine& machine) {
+  if (!IsByte(dtype)) return Arithmetic::kFloat;
+  return machine.vnni ? Arithmetic::kBytesWithVnni : Arithmetic::kBytes;
+}
+
+constexpr int MostVectors(Isa isa) { return RegistersOf(isa) / 8; }
+
+// Each row of a tile takes an integer register, unless the rows are neighbours in memory.
+inline constexpr int kMostRows = 8, kMostTransposedRows = 12;
+
+constexpr int MostRows(Isa isa, int vectors, bool transposed = false,
+                       Arithmetic arithmetic = Arithmetic::kFloat) {
+  // Widened bytes take two registers for each factor, and keep the processor busy with fewer sums.
+  if (arithmetic == Arithmetic::kBytes) return 4;
+  // Beside the sums there is one row of the panel, one broadcast value and one spare.
+  const int fitting = (RegistersOf(isa) - vectors - 2) / vectors;
+  return std::min(fitting / 2 * 2, transposed ? kMostTransposedRows : kMostRows);
+}
+
+// Sizes count floats.
+struct Blocking {
+  explicit Blocking(const Machine& machine)
+      : lanes(machine.lanes()),
+        panel_width(MostVectors(machine.isa) * lanes),
+        l1_size(machine.l1_bytes / kStepBytes * 7 / 8),
+        block_size(machine.l2_bytes / kStepBytes / 2),
+        stream_size(machine.l2_bytes / kStepBytes * 3 / 16) {}
+
+  // The rows of a panel that stay in the first-level cache, each beside a line of the left factor.
+  int64_t PanelDepth(int64_t width) const { return l1_size / (width + kLineColumns); }
+
+  int64_t lanes, panel_width;
+  int64_t l1_size;
+  // The second-level cache holds one block, the rows that pass it now, and those that pass next.
+  int64_t block_size, stream_size;
+};
+
+struct Shape {
+  int64_t rows, columns;
+  bool transposed = false;
+};
+
+// About how long a product takes for `steps` steps, in `segments` unbroken runs.
+inline double ProductCycles(const Machine& machine, Shape shape, double steps, double segments) {
+  if (shape.rows == 0 || shape.columns == 0) return 0;
+  const int64_t vectors = CeilDiv(shape.columns, machine.lanes());
+  const int64_t panels = CeilDiv(vectors, MostVectors(machine.isa));
+  const int most = MostRows(machine.isa, CeilDiv(vectors, panels), shape.transposed);
+  const int64_t tiles = CeilDiv(shape.rows, most);
+  const double rows = 1.0 * shape.rows / tiles, width = 1.0 * vectors / panels;
+  // A cycle has two multiplications and nearly two loads, and a sum takes four.
+  const double step = std::max({rows * width / 2, (rows + width) * 0.6, 4.0});
+  return tiles * panels * (steps * step + 4 * segments + rows * width + 25);
+}
+
+}  // namespace jax_mkl::gemm

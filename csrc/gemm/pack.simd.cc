@@ -1,0 +1,179 @@
+#include "gemm/pack.h"
+
+#include "runtime/transpose_simd.h"
+
+namespace jax_mkl::gemm {
+namespace {
+
+using namespace simd;
+
+using Square = std::array<F32, kLanes>;
+
+// Up to a vector's worth of rows or columns: their numbers, and where they start in the array.
+struct Strip {
+  int count;
+  int64_t numbers[kLanes], offsets[kLanes];
+  bool contiguous;
+};
+
+// Rows may be visited in any order, so they are taken as they lie in memory.
+template <class Body>
+JAX_MKL_INLINE void ForStrips(const Index& index, bool as_they_lie, const Body& body) {
+  const bool swaps = as_they_lie && index.outer.count > 1 &&
+                     std::abs(index.outer.stride) < std::abs(index.inner.stride);
+  const Index::Digit slow = swaps ? index.inner : index.outer;
+  const Index::Digit fast = swaps ? index.outer : index.inner;
+  Strip strip;
+  for (int64_t left = index.size(), i = 0, j = 0; left > 0; left -= kLanes) {
+    strip.count = static_cast<int>(std::min<int64_t>(left, kLanes));
+    strip.contiguous = true;
+    for (int k = 0; k < strip.count; ++k) {
+      strip.numbers[k] = swaps ? j * slow.count + i : i * fast.count + j;
+      strip.offsets[k] = i * slow.stride + j * fast.stride;
+      strip.contiguous &= strip.offsets[k] == strip.offsets[0] + k;
+      if (++j == fast.count) j = 0, ++i;
+    }
+    body(strip);
+  }
+}
+
+template <class Body>
+JAX_MKL_INLINE void ForRows(const Index& rows, const Body& body) {
+  for (int64_t i = 0, number = 0; i < rows.outer.count; ++i) {
+    for (int64_t j = 0; j < rows.inner.count; ++j) {
+      body(number++, i * rows.outer.stride + j * rows.inner.stride);
+    }
+  }
+}
+
+[[gnu::noinline]] void TransposeSquare(Square& square) { Transpose(square); }
+
+template <class T>
+void PackFrom(const T* from, const View view, const Factor to) {
+  const auto put = [=](int64_t row, int64_t column, F32 value) JAX_MKL_INLINE_LAMBDA {
+    auto* data = static_cast<std::byte*>(const_cast<void*>(to.data));
+    Store(reinterpret_cast<float*>(data + row * to.row_stride + to.ColumnOffset(column)), value);
+  };
+  if (view.columns.contiguous()) {
+    return ForRows(view.rows, [&](int64_t row, int64_t offset) JAX_MKL_INLINE_LAMBDA {
+      ForVectors(view.columns.size(), [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+        put(row, at, Load(from + offset + at, count));
+      });
+    });
+  }
+  ForStrips(view.columns, false, [&](const Strip& columns) {
+    ForStrips(view.rows, true, [&](const Strip& rows) {
+      Square square;
+      if (rows.contiguous) {
+        for (int j = 0; j < kLanes; ++j) {
+          square[j] = j < columns.count
+                          ? Load(from + (rows.offsets[0] + columns.offsets[j]), rows.count)
+                          : F32{};
+        }
+        TransposeSquare(square);
+      } else {
+        T picked[kLanes][kLanes];
+        for (int j = 0; j < columns.count; ++j) {
+          for (int i = 0; i < rows.count; ++i) {
+            picked[i][j] = from[rows.offsets[i] + columns.offsets[j]];
+          }
+        }
+        for (int i = 0; i < rows.count; ++i) square[i] = Load(picked[i], columns.count);
+      }
+      for (int i = 0; i < rows.count; ++i) put(rows.numbers[i], columns.numbers[0], square[i]);
+    });
+  });
+}
+
+template <class T>
+void UnpackTo(const float* from, int64_t stride, const View view, T* to) {
+  if (view.columns.contiguous()) {
+    return ForRows(view.rows, [&](int64_t row, int64_t offset) JAX_MKL_INLINE_LAMBDA {
+      ForVectors(view.columns.size(), [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+        Prefetch(to + offset + at, 8 * view.rows.inner.stride * sizeof(T));
+        Store(to + offset + at, Load(from + row * stride + at), count);
+      });
+    });
+  }
+  ForStrips(view.columns, false, [&](const Strip& columns) {
+    ForStrips(view.rows, true, [&](const Strip& rows) {
+      Square square;
+      for (int i = 0; i < kLanes; ++i) {
+        square[i] =
+            i < rows.count ? Load(from + rows.numbers[i] * stride + columns.numbers[0]) : F32{};
+      }
+      TransposeSquare(square);
+      for (int j = 0; j < columns.count; ++j) {
+        T rounded[kLanes] = {};
+        Store(rows.contiguous ? to + (rows.offsets[0] + columns.offsets[j]) : rounded, square[j],
+              rows.count);
+        for (int i = 0; !rows.contiguous && i < rows.count; ++i) {
+          to[rows.offsets[i] + columns.offsets[j]] = rounded[i];
+        }
+      }
+    });
+  });
+}
+
+}  // namespace
+
+template <Isa kTarget>
+void PackLoops<kTarget>::Pack(const View& from, const Factor& to) {
+  WithFloatType(from.dtype, [&]<class T>(T) {
+    PackFrom(static_cast<const T*>(from.array) + from.offset, from, to);
+  });
+}
+
+template <Isa kTarget>
+void PackLoops<kTarget>::Unpack(const float* from, int64_t stride, const View& to) {
+  WithFloatType(to.dtype, [&]<class T>(T) {
+    UnpackTo(from, stride, to, static_cast<T*>(const_cast<void*>(to.array)) + to.offset);
+  });
+}
+
+template <Isa kTarget>
+void PackLoops<kTarget>::Widen(DType dtype, const void* from, int64_t size, float* to) {
+  WithFloatType(dtype, [&]<class T>(T) {
+    ForVectors(size, [=](int64_t at, int count) {
+      Store(to + at, Load(static_cast<const T*>(from) + at, count), count);
+    });
+  });
+}
+
+template <Isa kTarget>
+void PackLoops<kTarget>::PackBytes(DType dtype, const void* source, int64_t rows, int64_t length,
+                                   uint8_t zero, void* to) {
+  const uint32_t signs = dtype == DType::kI8 ? 0x80808080 : 0;
+  const int64_t whole = length / kStepBytes, rest = length % kStepBytes;
+  const auto* from = static_cast<const std::byte*>(source);
+  auto* words = static_cast<uint32_t*>(to);
+  const auto copy = [&](int64_t steps) JAX_MKL_INLINE_LAMBDA {
+    ForVectors(steps, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+      StoreRaw<uint32_t>(words + at, LoadRaw<uint32_t>(from + at * kStepBytes, count) ^ signs,
+                         count);
+    });
+    words += steps;
+    from += steps * kStepBytes;
+  };
+  if (rest == 0) return copy(rows * whole);
+
+  const uint32_t kept = (1u << 8 * rest) - 1, filling = zero * 0x01010101u & ~kept;
+  for (int64_t left = rows; left > 0; --left, from += rest) {
+    if (whole > 0) copy(whole);
+    uint32_t word = 0;
+    // A whole word is quicker to read, but near the end it would pass the last row.
+    left >= kStepBytes ? std::memcpy(&word, from, kStepBytes) : std::memcpy(&word, from, rest);
+    *words++ = ((word ^ signs) & kept) | filling;
+  }
+}
+
+template <Isa kTarget>
+void PackLoops<kTarget>::Add(const float* from, int64_t size, float* to) {
+  ForVectors(size, [=](int64_t at, int count) {
+    Store(to + at, Load(to + at, count) + Load(from + at, count), count);
+  });
+}
+
+template struct PackLoops<kIsa>;
+
+}  // namespace jax_mkl::gemm

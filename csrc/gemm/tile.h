@@ -1,0 +1,70 @@
+// The matrix product that every kernel feeds, C = A B, computed tile by tile in registers.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "gemm/blocking.h"
+#include "gemm/lookahead.h"
+
+namespace jax_mkl::gemm {
+
+// Row r starts `stride` bytes times r, or times indices[r], after `data`.
+template <class Data>
+struct Rows {
+  Data* data;
+  int64_t stride;
+  const int64_t* indices = nullptr;
+};
+
+// B. Its columns lie together in lines of kLineColumns. Strides count bytes.
+struct Factor {
+  const void* data;
+  int64_t row_stride, line_stride = kCacheLineBytes;
+
+  int64_t ColumnOffset(int64_t column) const {
+    return column / kLineColumns * line_stride + column % kLineColumns * kStepBytes;
+  }
+};
+
+// A part of the depth in which both factors are evenly spaced. What lies between is not multiplied.
+struct Segment {
+  int64_t a_offset;  // In bytes, from the start of each row.
+  int64_t b_row, steps;
+};
+
+// Joins the segment to the last where it carries on from that. A step of A is `step_bytes`.
+inline void Append(std::vector<Segment>& segments, const Segment& next, int64_t step_bytes) {
+  Segment* last = segments.empty() ? nullptr : &segments.back();
+  if (last && last->b_row + last->steps == next.b_row &&
+      last->a_offset + last->steps * step_bytes == next.a_offset) {
+    last->steps += next.steps;
+  } else {
+    segments.push_back(next);
+  }
+}
+
+// B is read, and C is written, in whole vectors. C holds float32, or int32 for products of bytes.
+struct Product {
+  int64_t rows, columns;
+  Rows<const void> a;
+  std::span<const Segment> segments;
+  Factor b;
+  Rows<void> c;
+  Lookahead& lookahead;
+  bool accumulates = false;
+  // If set, A is transposed: its rows are neighbouring floats, and a step is this many bytes.
+  int64_t transposed_step = 0;
+  const void* addend = nullptr;  // A row that is added to every row of C.
+  Arithmetic arithmetic = Arithmetic::kFloat;
+};
+
+template <Isa>
+struct TileLoops {
+  static void Multiply(const Product& product);
+};
+
+inline void Multiply(const Product& product) { JAX_MKL_DISPATCH(TileLoops, Multiply)(product); }
+
+}  // namespace jax_mkl::gemm

@@ -1,0 +1,78 @@
+#include "kernels/conv/blocks.h"
+
+namespace jax_mkl::conv {
+
+using gemm::kLineColumns, gemm::kStepBytes;
+
+Blocks::Blocks(const Problem& p, int64_t size, const Pieces& columns, int64_t tap_multiple)
+    : columns(columns) {
+  const int64_t depth = std::max(size / RoundUp(columns[0].size(), kLineColumns), kLineColumns);
+  // Cutting the steps lets all taps share the same inputs, but short segments are slow.
+  const int64_t fewest_steps = std::min(2 * kLineColumns, depth / tap_multiple);
+  steps = Pieces({0, p.steps()}, std::max(depth / p.taps(), fewest_steps), kLineColumns);
+  const int64_t tap_rows = std::max<int64_t>(steps[0].size(), 1);
+  taps = Pieces({0, p.taps()}, depth / tap_rows, tap_multiple);
+  const bool whole = columns.count == 1 && chunks() == 1;
+  groups = Pieces({0, p.groups}, whole ? depth / (p.taps() * tap_rows) : 1);
+}
+
+Block Blocks::operator[](int64_t index) const {
+  const int64_t chunk = index % chunks(), rest = index / chunks();
+  return {groups[rest / columns.count], columns[rest % columns.count], taps[chunk % taps.count],
+          steps[chunk / taps.count]};
+}
+
+std::vector<int64_t> Blocks::Weights(int lanes, int64_t stride) const {
+  std::vector<int64_t> weights(count() / stride);
+  for (int64_t index = 0; index < count(); ++index) {
+    const Block block = (*this)[index];
+    weights[index / stride] +=
+        block.groups.size() * (block.rows() + 1) * CeilDiv(block.columns.size(), lanes);
+  }
+  return weights;
+}
+
+gemm::View ViewOf(const Problem& p, const void* filter, const Block& block) {
+  const FilterStrides& s = p.filter;
+  const gemm::Index rows(block.taps.size(), s.tap, block.steps.size(), s.input);
+  const int64_t first = s.origin + block.groups.begin * s.group + block.taps.begin * s.tap +
+                        block.steps.begin * s.input;
+  if (!p.packed) {
+    return {p.dtype, filter, first + block.columns.begin * s.output, rows,
+            gemm::Index(block.groups.size(), s.group, block.columns.size(), s.output)};
+  }
+  const int64_t lines = block.groups.size() * CeilDiv(block.columns.size(), kLineColumns);
+  return {DType::kF32, filter, first + block.columns.begin / kLineColumns * s.line, rows,
+          gemm::Index(lines, s.line, kLineColumns, 1)};
+}
+
+bool IsReadable(const Problem& p, const Machine& machine) {
+  return p.packed ||
+         (p.dtype == DType::kF32 && p.filter.output == 1 && p.outputs % machine.lanes() == 0 &&
+          (p.taps() == 1 || p.filter.tap % p.filter.input == 0));
+}
+
+Panels PanelsInPlace(const Problem& p, const void* filter, const Block& block) {
+  const void* first = Advance(filter, ViewOf(p, filter, block).offset * kStepBytes);
+  return {{first, p.filter.input * kStepBytes, p.filter.line * kStepBytes},
+          p.filter.tap / p.filter.input,
+          p.filter.group * kStepBytes};
+}
+
+Panels PackedBlock::At(const float* room) const {
+  return {{room, kCacheLineBytes, depth() * kCacheLineBytes},
+          block.steps.size(),
+          group_size() * kStepBytes};
+}
+
+Panels PackedBlock::Pack(const Problem& p, const void* filter, float* room) const {
+  const Panels panels = At(room);
+  for (int64_t index = 0; index < block.groups.size(); ++index) {
+    gemm::View view = ViewOf(p, filter, block.Group(block.groups.begin + index));
+    if (transposed) std::swap(view.rows, view.columns);
+    gemm::Pack(view, panels.OfGroup(index));
+  }
+  return panels;
+}
+
+}  // namespace jax_mkl::conv

@@ -1,0 +1,201 @@
+// The filter's gradient: for each tap, the transpose of the input times dy. The input is read where
+// it lies, and a panel of dy stays in the first-level cache while all the taps pass it.
+#include "kernels/conv/gradient.h"
+#include "kernels/conv/source.h"
+#include "kernels/conv/windows.h"
+
+namespace jax_mkl::conv {
+namespace {
+
+using gemm::kStepBytes, gemm::kLineColumns;
+
+// Both factors are read again for each block, which square blocks do least often.
+constexpr int64_t kMostColumns = 256;
+constexpr int64_t kFewestPixels = 48;
+
+bool CanJoinTaps(const Problem& p) { return p.groups == 1 && p.axes[2].dilation == 1; }
+
+class FilterGrad final : public GradientKernel {
+ public:
+  // With `reversed`, the input and dy change places.
+  FilterGrad(const Problem& given, bool reversed, const Machine& machine, int threads)
+      // Too few channels for a tile are joined with those of the next taps, which needs whole rows.
+      : GradientKernel(CanJoinTaps(given) && given.inputs < kLineColumns && given.axes[2].taps > 1
+                           ? WithPaddedRows(given)
+                           : given),
+        windows_(p_),
+        reversed_(reversed) {
+    const gemm::Blocking blocking(machine);
+    const int64_t multiple = std::max(blocking.panel_width, kLineColumns);
+    const Blocks blocks(p_, BlockSize(blocking.block_size * 7 / 8, threads),
+                        Pieces({0, p_.outputs}, kMostColumns, multiple));
+    const Block largest = blocks[0];
+    Share(blocks, RoundUp(largest.columns.size(), blocking.lanes), p_.pixels(), blocking.lanes,
+          threads);
+    joins_ = CanJoinTaps(p_) && blocks.steps.count == 1 && !p_.axes[2].padded();
+    width_ = PieceSize(largest.columns.size(), blocking.panel_width, blocking.lanes);
+    const int64_t per_pixel = largest.Inputs(p_).size() + largest.Outputs(p_).size();
+    stretch_ = std::min(blocking.PanelDepth(width_),
+                        std::max(blocking.stream_size / per_pixel, kFewestPixels));
+    source_ = Source(*this, given, p_, stretch_, threads);
+    dy_ = ReserveFloats(stretch_ * width_, threads);
+    ones_.assign(p_.has_bias * stretch_, 1);
+
+    outline_.name = OwnName(reversed ? "reversed" : "matmul", machine);
+    outline_.leaves_bias_grad = reversed;
+    outline_.l1_floats = stretch_ * (width_ + kLineColumns);
+    const int64_t joined = joins_ ? p_.axes[2].taps : 1;
+    const double product = gemm::ProductCycles(machine, {joined * p_.inputs, p_.outputs, true},
+                                               stretch_, CeilDiv(stretch_, p_.axes[2].output));
+    const double packing = 1.5 * CeilDiv(p_.outputs, blocking.lanes);
+    outline_.cycles = p_.pixels() * p_.groups *
+                      (windows_.MeanTaps() / joined * (product + 30) / stretch_ + packing);
+  }
+
+  void Run(const Threads& threads, const Buffers& given, std::byte* scratch) const override {
+    Buffers buffers = given;
+    if (reversed_) std::swap(buffers.source, buffers.factor);
+    buffers.source = source_.Prepare(threads, buffers, scratch);
+    GradientKernel::Run(threads, buffers, scratch);
+  }
+
+ private:
+  // Taps whose rows are neighbours in the input, and the runs of pixels at which they read it.
+  struct Taps {
+    Range taps, segments;
+  };
+
+  struct Line {
+    int64_t place;                 // Of its first pixel in the stretch.
+    int64_t image, depth, height;  // Where its windows start.
+  };
+
+  void FindTaps(Range pixels, Range taps, std::vector<Taps>& found,
+                std::vector<gemm::Segment>& segments) const {
+    const auto& [depth, height, width] = p_.axes;
+    std::vector<Line> lines;
+    for (int64_t line = pixels.begin / width.output; line * width.output < pixels.end; ++line) {
+      const int64_t plane = line / height.output;
+      lines.push_back({line * width.output - pixels.begin, plane / depth.output,
+                       plane % depth.output * depth.stride - depth.padding,
+                       line % height.output * height.stride - height.padding});
+    }
+    found.clear();
+    segments.clear();
+    for (int64_t tap = taps.begin; tap < taps.end; tap = found.back().taps.end) {
+      const int64_t tap_line = tap / width.taps,
+                    shift = tap % width.taps * width.dilation - width.padding;
+      const int64_t down = tap_line % height.taps * height.dilation;
+      const int64_t back = tap_line / height.taps * depth.dilation;
+      const Range inside{CountBelow(0, shift, width.stride, width.output),
+                         CountBelow(width.input, shift, width.stride, width.output)};
+      // An empty segment keeps the first from joining the last of the tap before.
+      segments.push_back({0, -1, 0});
+      const int64_t first = std::ssize(segments);
+      for (const Line& line : lines) {
+        const int64_t z = line.depth + back, y = line.height + down;
+        const int64_t begin = std::max(inside.begin, -line.place);
+        const int64_t count = std::min(inside.end, pixels.size() - line.place) - begin;
+        if (count <= 0 || z < 0 || z >= depth.input || y < 0 || y >= height.input) continue;
+        const int64_t row = (line.image * depth.input + z) * height.input + y;
+        const int64_t pixel = row * width.input + begin * width.stride + shift;
+        gemm::Append(segments, {pixel * windows_.pixel_bytes(), line.place + begin, count},
+                     step_bytes());
+      }
+      const int64_t end = joins_ ? std::min((tap_line + 1) * width.taps, taps.end) : tap + 1;
+      found.push_back({{tap, end}, {first, std::ssize(segments)}});
+    }
+  }
+
+  int64_t step_bytes() const { return p_.axes[2].stride * windows_.pixel_bytes(); }
+
+  gemm::View ViewOfDy(const Buffers& buffers, Range pixels, Range channels) const {
+    return {p_.dtype,
+            buffers.factor,
+            pixels.begin * p_.output_channels() + channels.begin,
+            {pixels.size(), p_.output_channels()},
+            {channels.size(), 1}};
+  }
+
+  void LookAhead(const Buffers& buffers, const Block& block, Range pixels,
+                 gemm::Lookahead& lookahead) const {
+    const Range next{pixels.end, std::min(pixels.end + pixels.size(), p_.pixels())};
+    const Range inputs = block.Inputs(p_), outputs = block.Outputs(p_);
+    const int64_t size = source_.step_bytes(), dy_size = SizeOf(p_.dtype);
+    lookahead.Restart(pixels.size() * outputs.size() * (block.rows() * taps_inside_));
+    lookahead.Add(buffers.factor, ViewOfDy(buffers, next, outputs).offset * dy_size,
+                  outputs.size() * dy_size, next.size(), p_.output_channels() * dy_size);
+    windows_.Fetch(next, buffers.source, p_.input_channels() * size,
+                   {inputs.begin * size, inputs.end * size}, lookahead);
+  }
+
+  void Sum(const Buffers& buffers, const Block& block, Range all, float* sums, std::byte* scratch,
+           int worker) const override {
+    const bool sums_bias = p_.has_bias && block.taps.begin == 0 && block.steps.begin == 0;
+    const gemm::Factor dy{dy_.in(scratch, worker), width_ * kStepBytes};
+    std::vector<Taps> found;
+    std::vector<gemm::Segment> segments;
+    gemm::Lookahead lookahead;
+    for (const Range pixels : Pieces(all, stretch_)) {
+      const void* x = source_.Read(buffers.source, pixels, block.Inputs(p_), scratch, worker);
+      FindTaps(pixels, block.taps, found, segments);
+      LookAhead(buffers, block, pixels, lookahead);
+      const gemm::Segment every_pixel{0, 0, pixels.size()};
+      for (int64_t index = 0; index < block.groups.size(); ++index) {
+        const Block group = block.Group(block.groups.begin + index);
+        const Range outputs = group.Outputs(p_);
+        for (const Range panel : Pieces(outputs, width_, width_)) {
+          gemm::Pack(ViewOfDy(buffers, pixels, panel), dy);
+          float* first = sums + index * group_pitch_ + (panel.begin - outputs.begin);
+          const auto multiply = [&](Range rows, const void* a, auto some, int64_t step) {
+            gemm::Multiply({rows.size(),
+                            panel.size(),
+                            {a, kStepBytes},
+                            some,
+                            dy,
+                            {first + rows.begin * stride_, stride_ * kStepBytes},
+                            lookahead,
+                            pixels.begin > all.begin,
+                            step});
+          };
+          for (const auto [taps, some] : found) {
+            const int64_t row = (taps.begin - block.taps.begin) * block.steps.size();
+            multiply({row, row + taps.size() * block.steps.size()},
+                     Advance(x, group.Inputs(p_).begin * kStepBytes),
+                     std::span(segments).subspan(some.begin, some.size()), step_bytes());
+          }
+          if (sums_bias)
+            multiply({block.rows(), block.rows() + 1}, ones_.data(), std::span(&every_pixel, 1), 0);
+        }
+      }
+    }
+  }
+
+  Windows windows_;
+  double taps_inside_ = windows_.MeanTaps() / p_.taps();
+  bool reversed_, joins_;
+  int64_t width_, stretch_;
+  Source source_;
+  Region dy_;
+  std::vector<float> ones_;  // The bias's gradient is a row of ones times dy.
+};
+
+}  // namespace
+
+Planned PlanFilterGrad(const Problem& problem, const Machine& machine, int threads) {
+  return std::make_unique<FilterGrad>(problem, false, machine, threads);
+}
+
+Planned PlanReversedFilterGrad(const Problem& problem, const Machine& machine, int threads) {
+  // Padded rows of dy multiply every input pixel, so a NaN that no window reads would get through.
+  const auto reads_all = [](const Axis& axis) {
+    return axis.stride == 1 && axis.padding >= 0 && axis.high_padding() >= 0 &&
+           axis.output >= axis.dilation;
+  };
+  if (!std::ranges::all_of(problem.axes, reads_all)) return nullptr;
+  Problem reversed = problem.Reversed();
+  reversed.has_bias = false;
+  return std::make_unique<FilterGrad>(reversed, true, machine, threads);
+}
+
+}  // namespace jax_mkl::conv

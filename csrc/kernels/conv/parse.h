@@ -1,0 +1,13 @@
+// From a call of any of the convolution's targets to its problem and its arrays.
+#pragma once
+
+#include "kernels/conv/problem.h"
+
+namespace jax_mkl::conv {
+
+// Throws std::invalid_argument unless every shape, dtype and attribute fits. Reads no data.
+Problem ParseProblem(const Call& call);
+
+Buffers BuffersOf(const Call& call, const Problem& problem, int64_t instance);
+
+}  // namespace jax_mkl::conv

@@ -1,0 +1,112 @@
+#include "kernels/conv/plan.h"
+
+#include "kernels/conv/windows.h"
+
+namespace jax_mkl::conv {
+namespace {
+
+double Multiplications(const Problem& p) { return 1.0 * p.pixels() * p.filter_size(); }
+
+int UsefulThreads(const Problem& p, const Threads& threads, int64_t instances) {
+  // Waking a thread takes about as long as this many multiplications.
+  constexpr double kPerThread = 2 << 20;
+  // Thin groups leave most of a vector idle.
+  const double multiplications = 1.0 * instances * p.pixels() * p.taps() *
+                                 std::max<int64_t>(p.steps(), 2) *
+                                 std::max<int64_t>(p.output_channels(), 16);
+  const int64_t elements = instances * (p.input_size() + p.output_size() + 2 * p.filter_size());
+  const double by_arithmetic = std::min<double>(multiplications / kPerThread, threads.count());
+  return std::max(threads.ForBytes(elements * 2).count(), static_cast<int>(by_arithmetic));
+}
+
+// For F(2x2, 3x3). Channels repay the transforms of the pixels, and tiles that of the weights.
+bool IsSmallWinogradFaster(const Problem& p, int threads) {
+  const int64_t tiles = p.batch * CeilDiv(p.axes[1].output, 2) * CeilDiv(p.axes[2].output, 2);
+  return p.axes[0].trivial() && 48 <= std::min(p.inputs, p.outputs) && p.inputs <= 256 &&
+         p.outputs <= 1024 && tiles >= std::max(144, 12 * threads) && 3 * tiles <= p.pixels();
+}
+
+// For F(4x4, 3x3). It goes by the shape alone, so that a program rounds alike on every machine.
+bool IsWinogradFaster(const Problem& p) {
+  // The transforms of a tile take as long as multiplying it by this many more channels,
+  constexpr double kTileOverhead = 12;
+  // and those of the filter as long as multiplying it by this many more tiles.
+  constexpr double kFilterOverhead = 5;
+  // In multiplications. Short products run a little under the peak, and a tie goes to exactness.
+  constexpr double kLeastSaving = 1.4;
+  if (std::min(p.inputs, p.outputs) < 12 || std::max(p.inputs, p.outputs) <= 16) return false;
+  const auto& [depth, height, width] = p.axes;
+  const double planes = p.batch * depth.output;
+  // Direct kernels skip the taps that fall in the padding.
+  const double direct = planes * (3 * height.output - 2) * (3 * width.output - 2);
+  const double tiles = planes * CeilDiv(height.output, 4) * CeilDiv(width.output, 4);
+  const double per_tile = 1 + kTileOverhead / p.inputs + kTileOverhead / p.outputs;
+  return direct >= kLeastSaving * 36 * (tiles * per_tile + kFilterOverhead);
+}
+
+// Only oneDNN has kernels that multiply half types without widening them.
+bool SuitsHalfPrecisionUnits(const Problem& p, const Machine& machine) {
+  return machine.MultipliesNatively(p.dtype) && std::min(p.inputs, p.outputs) >= 16 &&
+         Multiplications(p) >= 1'500'000;
+}
+
+Planned PlanOwnKernel(const Problem& problem, const Machine& machine, int threads) {
+  const Problem p = problem.AsForward();
+  const bool grad = p.filter_grad();
+  const std::pair<Preference, decltype(&PlanDirect)> planners[] = {
+      {kPreferDirect, grad ? PlanFilterGrad : PlanDirect},
+      {kPreferReversed, grad ? PlanReversedFilterGrad : PlanScatter},
+      {kPreferDepthwise, PlanDepthwise}};
+  Planned best;
+  for (const auto& [preference, plan] : planners) {
+    Planned kernel = plan(p, machine, threads);
+    if (!kernel) continue;
+    if (p.preference == preference || p.inputs == 0) return kernel;
+    // The estimates are rough, and the first kernel is the least often far from the best.
+    if (!best || kernel->outline().cycles < 0.85 * best->outline().cycles) best = std::move(kernel);
+  }
+  return best;
+}
+
+Planned PlanKernel(const Problem& p, const Machine& machine, const Threads& threads) {
+  Planned kernel;
+  const auto ask_winograd = [&](bool wanted) {
+    if (!kernel && wanted) kernel = PlanWinograd(p.AsForward(), machine, threads.count());
+  };
+  const auto ask_onednn = [&](bool wanted) {
+    const bool can = &machine == &ThisMachine() && !p.packed && p.inputs > 0;
+    if (!kernel && wanted && can) kernel = PlanOneDnn(p, threads);
+  };
+  const bool free = p.preference == Preference::kNone;
+  ask_onednn(p.preference == Preference::kOneDnn);
+  ask_winograd(p.winograd == Winograd::kWhereItFits);
+  ask_onednn(free && SuitsHalfPrecisionUnits(p, machine));
+  if (free && kernel && kernel->outline().widens) kernel = nullptr;
+  if (p.preference < Preference::kFirstOwnKernel) {
+    ask_winograd(p.packed ? IsSmallWinogradFaster(p, threads.count())
+                          : p.winograd == Winograd::kWhereFaster && IsWinogradFaster(p));
+  }
+  return kernel ? std::move(kernel) : PlanOwnKernel(p, machine, threads.count());
+}
+
+}  // namespace
+
+Plan PlanProblem(const Problem& p, const Machine& machine, const Threads& threads) {
+  Plan plan{p};
+  if (p.instances == 0) return plan;
+  const int for_all = UsefulThreads(p, threads, p.instances),
+            for_one = UsefulThreads(p, threads, 1);
+  const double busy = 1.0 * p.instances / CeilDiv(p.instances, for_all);
+  if (p.instances > 1 && busy >= 0.8 * for_one) {
+    plan.across_instances = static_cast<int>(std::min<int64_t>(for_all, p.instances));
+  } else {
+    plan.within_instance = for_one;
+  }
+  plan.kernels.push_back(PlanKernel(p, machine, threads.AtMost(plan.within_instance)));
+  if (p.has_bias && plan.kernels[0]->outline().leaves_bias_grad) {
+    plan.kernels.push_back(PlanFilterGrad(p.WithoutProducts(), machine, plan.within_instance));
+  }
+  return plan;
+}
+
+}  // namespace jax_mkl::conv

@@ -1,0 +1,85 @@
+#include "kernels/conv/source.h"
+
+#include <cstring>
+
+#include "gemm/pack.h"
+
+namespace jax_mkl::conv {
+
+using gemm::kStepBytes;
+
+Problem WithPaddedRows(const Problem& problem) {
+  Problem padded = problem;
+  Axis& row = padded.axes[2];
+  const int64_t low = std::max<int64_t>(row.padding, 0);
+  const int64_t added = low + std::max<int64_t>(row.high_padding(), 0);
+  if (row.spread > 1 || added > 2 * row.input || problem.block || IsByte(problem.dtype)) {
+    return problem;
+  }
+  row.input += added;
+  row.padding -= low;
+  return padded;
+}
+
+Source::Source(Kernel& kernel, const Problem& p, const Problem& read, int64_t stretch, int threads)
+    : problem_(p), row_(read.axes[2]) {
+  const bool converts =
+      p.inputs > 0 && p.dtype != DType::kF32 && (p.dtype != DType::kU8 || p.inputs % 4 != 0);
+  // Where windows do not overlap, each worker widens what it is about to read.
+  by_stretch_ = converts && IsFloat(p.dtype) && p.pointwise();
+  whole_ = !by_stretch_ && (converts || row_.input != p.axes[2].input);
+  const int64_t steps = p.groups * p.steps();
+  if (by_stretch_) copy_ = kernel.ReserveFloats(stretch * steps + gemm::kLineColumns, threads);
+  if (whole_) copy_ = kernel.ReserveFloats(p.batch * read.input_pixels() * steps);
+}
+
+void Source::Copy(const Buffers& buffers, Range pixels, std::byte* to) const {
+  const Problem& p = problem_;
+  const void* from = Advance(buffers.source, pixels.begin * p.input_channels() * SizeOf(p.dtype));
+  if (IsFloat(p.dtype)) {
+    gemm::Widen(p.dtype, from, pixels.size() * p.input_channels(), reinterpret_cast<float*>(to));
+  } else {
+    JAX_MKL_DISPATCH(gemm::PackLoops, PackBytes)
+    (p.dtype, from, pixels.size() * p.groups, p.inputs, buffers.zero, to);
+  }
+}
+
+const void* Source::Prepare(const Threads& threads, const Buffers& buffers,
+                            std::byte* scratch) const {
+  if (!whole_) return buffers.source;
+  const Problem& p = problem_;
+  const int64_t pixels = p.batch * p.input_pixels(), bytes = p.groups * p.steps() * kStepBytes;
+  const bool pads = row_.input != p.axes[2].input;
+  const int64_t length = pads ? p.axes[2].input : pixels, padded = pads ? row_.input : pixels;
+  const int64_t low = p.axes[2].padding - row_.padding, high = padded - length - low;
+  std::byte* const copy = copy_.in<std::byte>(scratch);
+  const int parts = threads.ForBytes(pixels * bytes).count();
+  threads.For(parts, [&](int64_t index, int) {
+    const Range part = Range::Part(pixels, parts, index);
+    for (int64_t at = part.begin, count; at < part.end; at += count) {
+      const int64_t column = at % length;
+      count = std::min(length - column, part.end - at);
+      std::byte* row = copy + at / length * padded * bytes;
+      if (column == 0) std::memset(row, 0, low * bytes);
+      Copy(buffers, {at, at + count}, row + (low + column) * bytes);
+      if (column + count == length) std::memset(row + (low + length) * bytes, 0, high * bytes);
+    }
+  });
+  return copy;
+}
+
+const void* Source::Read(const void* prepared, Range pixels, Range channels, std::byte* scratch,
+                         int worker) const {
+  if (!by_stretch_) return prepared;
+  const int64_t stride = problem_.input_channels();
+  float* const room = copy_.in(scratch, worker);
+  gemm::Pack({problem_.dtype,
+              prepared,
+              pixels.begin * stride + channels.begin,
+              {pixels.size(), stride},
+              {channels.size(), 1}},
+             {room + channels.begin, stride * kStepBytes});
+  return Advance(room, -pixels.begin * stride * kStepBytes);
+}
+
+}  // namespace jax_mkl::conv

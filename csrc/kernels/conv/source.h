@@ -1,0 +1,36 @@
+// The input as the microkernel reads it: in float32 or in unsigned bytes. It is copied only if it
+// is of another type, or if the kernel wants its rows padded.
+#pragma once
+
+#include "kernels/conv/kernel.h"
+
+namespace jax_mkl::conv {
+
+// The problem for a copy of the input whose rows hold their padding. It is unchanged where such a
+// copy would be far larger than the input.
+Problem WithPaddedRows(const Problem& problem);
+
+class Source {
+ public:
+  Source() = default;
+  // `read` is `problem`, or that with padded rows. No stretch has more than `stretch` pixels.
+  Source(Kernel& kernel, const Problem& problem, const Problem& read, int64_t stretch, int threads);
+
+  // Once for each run. Gives what takes the input's place.
+  const void* Prepare(const Threads& threads, const Buffers& buffers, std::byte* scratch) const;
+  // The size of a step in that.
+  int64_t step_bytes() const { return by_stretch_ ? SizeOf(problem_.dtype) : gemm::kStepBytes; }
+  // The start of an input in which the microkernel can read these channels for these pixels.
+  const void* Read(const void* prepared, Range pixels, Range channels, std::byte* scratch,
+                   int worker) const;
+
+ private:
+  void Copy(const Buffers& buffers, Range pixels, std::byte* to) const;
+
+  Problem problem_;
+  Axis row_;  // In the copy.
+  bool whole_ = false, by_stretch_ = false;
+  Region copy_;
+};
+
+}  // namespace jax_mkl::conv

@@ -1,0 +1,205 @@
+#include "kernels/conv/winograd_tiles.h"
+
+namespace jax_mkl::conv {
+
+using gemm::kStepBytes, gemm::kLineColumns;
+
+Tiles::Tiles(const Problem& p, int side)
+    : p_(p),
+      side_(side),
+      rows_(CeilDiv(p.axes[1].output, side)),
+      columns_(CeilDiv(p.axes[2].output, side)) {
+  const auto& [depth, height, width] = p.axes;
+  tiled_ = {{depth.output, height.output, width.output},
+            {},
+            height.output,
+            width.output,
+            p.outputs,
+            side};
+  patched_ = {{depth.input, height.input, width.input},
+              {depth.padding, height.padding, width.padding},
+              std::min(height.input, height.output + 2 - height.padding),
+              std::min(width.input, width.output + 2 - width.padding),
+              p.inputs,
+              side + 2};
+}
+
+template <class Body>
+void Tiles::ForSquares(const Image& image, Range tiles, int64_t depth_tap, const Body& body) const {
+  const auto [depth, height, width] = image.size;
+  for (int64_t tile = tiles.begin; tile < tiles.end;) {
+    const int64_t line = tile / columns_, plane = line / rows_;
+    const int64_t z = plane % tiled_.size[0] + depth_tap - image.padding[0];
+    const int64_t top = line % rows_ * side_ - image.padding[1];
+    const Range rows{0 <= z && z < depth ? 0 : image.row_end, image.row_end},
+        columns{0, image.column_end};
+    const int64_t start =
+        ((plane / tiled_.size[0] * depth + (rows.size() > 0 ? z : 0)) * height + top) * width;
+    for (; tile < std::min((line + 1) * columns_, tiles.end); ++tile) {
+      const int64_t left = (tile - line * columns_) * side_ - image.padding[2],
+                    last = image.side - 1;
+      int64_t pixels[kMostMembers];
+      const bool whole = rows.contains(top) && rows.contains(top + last) &&
+                         columns.contains(left) && columns.contains(left + last);
+      for (int64_t i = 0; !whole && i <= last; ++i) {
+        for (int64_t j = 0; j <= last; ++j) {
+          const bool inside = rows.contains(top + i) && columns.contains(left + j);
+          pixels[i * image.side + j] = inside ? start + i * width + left + j : kOutside;
+        }
+      }
+      body(tile - tiles.begin, start + left, whole ? nullptr : pixels);
+    }
+  }
+}
+
+void Tiles::Transform(Part part, const Image& image, const void* array, Range tiles,
+                      int64_t depth_tap, Range channels, float* to, const Matrices& strides) const {
+  const auto transform = JAX_MKL_DISPATCH(WinogradLoops, Forth)(part, side_);
+  const int64_t size = jax_mkl::SizeOf(p_.dtype), pixel_bytes = image.channels * size;
+  const int64_t members = image.side * image.side, padded = RoundUp(channels.size(), kLineColumns);
+  int64_t steps[kMostMembers], regular[kMostMembers], addresses[kMostMembers];
+  for (int64_t i = 0; i < members; ++i) {
+    steps[i] = i / image.side * image.size[2] + i % image.side;
+    regular[i] = steps[i] * pixel_bytes;
+  }
+  // From this pixel on the channels are copied: to widen them, or to keep whole vectors in the
+  // array.
+  const int64_t first_copied =
+      p_.dtype != DType::kF32
+          ? 0
+          : p_.batch * jax_mkl::Product(image.size) - (padded > channels.size()) * kLineColumns;
+  std::vector<float> zeros(padded), copies;
+  array = Advance(array, channels.begin * size);
+  ForSquares(image, tiles, depth_tap, [&](int64_t row, int64_t first, const int64_t* pixels) {
+    Square square{nullptr, addresses, side_ * pixel_bytes};
+    if (!pixels && first + steps[members - 1] < first_copied) {
+      square = {Advance(array, first * pixel_bytes), regular, square.ahead};
+    }
+    for (int64_t i = 0; !square.base && i < members; ++i) {
+      const int64_t pixel = pixels ? pixels[i] : first + steps[i];
+      const void* from = pixel == kOutside
+                             ? zeros.data()
+                             : static_cast<const void*>(Advance(array, pixel * pixel_bytes));
+      if (pixel != kOutside && pixel >= first_copied) {
+        copies.resize(members * padded);
+        gemm::Widen(p_.dtype, from, channels.size(), &copies[i * padded]);
+        from = &copies[i * padded];
+      }
+      addresses[i] = reinterpret_cast<intptr_t>(from);
+    }
+    transform(square, channels.size(), to + row * strides.row_stride, strides.point_stride);
+  });
+}
+
+void Tiles::FromPatches(const void* input, Range tiles, const Block& block,
+                        const Matrices& to) const {
+  for (int64_t tap = 0; tap < block.taps.size() / kWinogradTaps; ++tap) {
+    Transform(Part::kPatch, patched_, input, tiles, block.taps.begin / kWinogradTaps + tap,
+              block.steps, to.data + tap * block.steps.size(), to);
+  }
+}
+
+void Tiles::FromTiles(const void* dy, Range tiles, Range channels, const Matrices& to) const {
+  Transform(Part::kTile, tiled_, dy, tiles, 0, channels, to.data, to);
+}
+
+bool Tiles::ToTiles(const Matrices& from, Range tiles, Range channels,
+                    const Buffers& buffers) const {
+  const auto transform = JAX_MKL_DISPATCH(WinogradLoops, Back)(Part::kTile, side_);
+  const gemm::Epilogue epilogue = EpilogueOf(p_, buffers);
+  const int members = side_ * side_;
+  // The last row takes the pixels that lie outside the result.
+  alignas(kCacheLineBytes) float sums[(16 + 1) * kWidestWinogradBlock];
+  int64_t steps[16], offsets[16], kept[16];
+  for (int i = 0; i < members; ++i) steps[i] = i / side_ * tiled_.size[2] + i % side_;
+  bool finite = true;
+  ForSquares(tiled_, tiles, 0, [&](int64_t row, int64_t first, const int64_t* pixels) {
+    int64_t count = 0;
+    for (int i = 0; i < members; ++i) {
+      const bool inside = !pixels || pixels[i] != kOutside;
+      offsets[i] = (inside ? count : 16) * kWidestWinogradBlock * kStepBytes;
+      if (inside) kept[count++] = steps[i];
+    }
+    finite &= transform(from.data + row * from.row_stride, from.point_stride, channels.size(),
+                        {sums, offsets});
+    gemm::Finish(epilogue,
+                 {sums, kWidestWinogradBlock, count, channels, first * p_.outputs + channels.begin,
+                  p_.outputs, kept, side_ * p_.outputs});
+  });
+  return finite;
+}
+
+void Tiles::FromFilter(const void* filter, const Block& block, const Matrices& to) const {
+  const auto transform = JAX_MKL_DISPATCH(WinogradLoops, Forth)(Part::kFilter, side_);
+  alignas(kCacheLineBytes) float room[kWinogradTaps * kLineColumns * kWidestWinogradBlock];
+  float* row = to.data;
+  for (const Range taps : Pieces(block.taps, kWinogradTaps, kWinogradTaps)) {
+    for (const Range steps : Pieces(block.steps, kLineColumns, kLineColumns)) {
+      const Block some{block.groups, block.columns, taps, steps};
+      const bool in_place = IsReadable(p_, ThisMachine());
+      const Panels panels =
+          in_place ? PanelsInPlace(p_, filter, some) : PackedBlock{some}.Pack(p_, filter, room);
+      const int64_t row_bytes = panels.first.row_stride;
+      int64_t offsets[kWinogradTaps];
+      for (int tap = 0; tap < kWinogradTaps; ++tap)
+        offsets[tap] = tap * panels.tap_rows * row_bytes;
+      gemm::Lookahead lookahead;
+      lookahead.Restart(steps.size());
+      if (!in_place && steps.end + steps.size() <= p_.inputs) {
+        Fetch(ViewOf(p_, filter,
+                     {block.groups, block.columns, taps, {steps.end, steps.end + steps.size()}}),
+              lookahead);
+      }
+      for (int64_t step = 0; step < steps.size(); ++step, row += to.row_stride) {
+        for (const uintptr_t piece : lookahead.Take(1)) gemm::Lookahead::Fetch(piece);
+        transform({Advance(panels.first.data, step * row_bytes), offsets, in_place * 4 * row_bytes,
+                   panels.first.line_stride},
+                  block.columns.size(), row, to.point_stride);
+      }
+    }
+  }
+}
+
+void Tiles::ToFilter(const Matrices& from, const Block& block, float* sums, int64_t stride) const {
+  const auto transform = JAX_MKL_DISPATCH(WinogradLoops, Back)(Part::kFilter, side_);
+  const int64_t steps = block.steps.size();
+  int64_t offsets[kWinogradTaps];
+  for (int tap = 0; tap < kWinogradTaps; ++tap) offsets[tap] = tap * steps * stride * kStepBytes;
+  for (int64_t term = 0; term < TermsOf(block); ++term) {
+    float* to = sums + (term / steps * kWinogradTaps * steps + term % steps) * stride;
+    transform(from.data + term * from.row_stride, from.point_stride, block.columns.size(),
+              {to, offsets});
+  }
+}
+
+void Tiles::Multiply(const Product& product) const {
+  const auto& [rows, depth, columns, left, right, sums, transposes, accumulates, fetches] = product;
+  const gemm::Segment segment{0, 0, depth};
+  const int64_t left_bytes = left.row_stride * kStepBytes;
+  gemm::Lookahead lookahead;
+  for (int point = 0; point < points(); ++point) {
+    const auto at = [&](const Matrices& matrices) {
+      return matrices.data + point * matrices.point_stride;
+    };
+    const auto fetch = [&](bool wanted, const Matrices& matrices, int64_t count) {
+      if (!wanted) return;
+      lookahead.Add(at(matrices), matrices.point_stride * kStepBytes,
+                    count * matrices.row_stride * kStepBytes);
+    };
+    lookahead.Restart(rows * depth * columns);
+    fetch(fetches[0], left, transposes ? depth : rows);
+    fetch(fetches[1], right, depth);
+    fetch(fetches[2], sums, rows);
+    gemm::Multiply({rows,
+                    columns,
+                    {at(left), transposes ? kStepBytes : left_bytes},
+                    {&segment, 1},
+                    {at(right), right.row_stride * kStepBytes},
+                    {at(sums), sums.row_stride * kStepBytes},
+                    lookahead,
+                    accumulates,
+                    transposes * left_bytes});
+  }
+}
+
+}  // namespace jax_mkl::conv

@@ -18,13 +18,12 @@ struct Taps {
 };
 
 // Runs only at the edges of a row, so all types and reductions share one copy.
-[[gnu::noinline]] void FindTaps(const Problem& problem, const RowCursor& at, int64_t column,
-                                Taps& __restrict taps) {
+[[gnu::noinline]] void FindTaps(const Problem& problem, const RowCursor& at, Range planes,
+                                Range lines, int64_t column, Taps& __restrict taps) {
   const Axis &depth = problem.depth, &height = problem.height, &width = problem.width;
   const auto is_fresh = [](const Axis& axis, int64_t tap) {
     return axis.dilation > 1 ? tap == axis.window - 1 : tap >= axis.window - axis.stride;
   };
-  const Range planes = depth.Taps(at.depth), lines = height.Taps(at.height);
   const Range across = width.Taps(column);
   int count = 0, fresh_count = 0;
   for (int64_t plane = planes.begin; plane < planes.end; ++plane) {
@@ -60,11 +59,12 @@ JAX_MKL_INLINE void ForWindows(const Problem& problem, Tile tile, const Body& bo
   Taps taps;
   RowCursor at(tile.rows.begin, problem.depth.output, problem.height.output);
   for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row, at.Next()) {
+    const Range planes = problem.depth.Taps(at.depth), lines = problem.height.Taps(at.height);
     taps.whole_rows = false;
     for (int64_t column = tile.columns.begin; column < tile.columns.end; ++column) {
       const int64_t start = width.Start(column);
       const bool inside = start >= 0 && start + width.extent() <= width.input;
-      if (!inside || !taps.whole_rows) FindTaps(problem, at, column, taps);
+      if (!inside || !taps.whole_rows) FindTaps(problem, at, planes, lines, column, taps);
       body(taps, start * channels, (row * width.output + column) * channels, taps.share);
     }
   }

@@ -27,6 +27,7 @@ function(join_sources group folders)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
 endfunction()
 join_sources(runtime runtime)
+join_sources(conv "(gemm|kernels/conv)")
 join_sources(kernels "kernels/(activation|add|extrema|norm|pool|reorder)")
 
 # Targets register themselves in static initialisers, which the linker would drop from an archive.

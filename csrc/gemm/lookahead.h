@@ -1,9 +1,9 @@
-// Memory that is needed next. The microkernel fetches it while the arithmetic units are busy.
+// Memory that is needed next. The microkernel fetches it while the arithmetic units are busy, at an
+// even pace, since a burst of fetches would stall it.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <span>
 #include <utility>
 
 #include "runtime/machine.h"
@@ -12,23 +12,13 @@ namespace jax_mkl::gemm {
 
 class Lookahead {
  public:
-  static constexpr int64_t kPieceBytes = 4 * kCacheLineBytes;
-
   // Leaves the pieces uninitialised, also where it is a member of an aggregate.
   Lookahead() {}
 
-  static void Fetch(uintptr_t piece) {
-#pragma GCC unroll 4
-    for (int64_t at = 0; at < kPieceBytes; at += kCacheLineBytes) {
-      __builtin_prefetch(reinterpret_cast<const void*>(piece + at), 0, 2);
-    }
-  }
-
   // Forgets what is left, and spreads what is added next over this many multiplications.
-  void Restart(double products) {
-    size_ = taken_ = 0;
-    done_ = 0;
-    per_product_ = 1 / std::max(products, 1.0);
+  void Restart(double work) {
+    size_ = next_ = wait = 0;
+    work_ = static_cast<int64_t>(work);
   }
 
   // `count` runs of `bytes`, each `stride` after the one before. They need not be mapped.
@@ -36,27 +26,33 @@ class Lookahead {
            int64_t stride = 0) {
     if (stride == bytes) bytes *= std::exchange(count, 1);
     uintptr_t start = reinterpret_cast<uintptr_t>(array) + offset;
-    for (; count > 0 && bytes > 0 && size_ < kCapacity; --count, start += stride) {
-      for (int64_t at = 0; at < bytes && size_ < kCapacity; at += kPieceBytes) {
-        pieces_[size_++] = start + at;
-      }
+    int64_t size = size_;
+    for (; count > 0 && bytes > 0 && size < kCapacity; --count, start += stride) {
+      const int64_t pieces = std::min(CeilDiv(bytes, kPieceBytes), kCapacity - size);
+      for (int64_t i = 0; i < pieces; ++i) pieces_[size++] = start + i * kPieceBytes;
     }
+    size_ = size;
+    interval_ = work_ / (size + 1);
   }
 
-  // The pieces to fetch during the next so many multiplications.
-  std::span<const uintptr_t> Take(int64_t products) {
-    done_ += products * per_product_;
-    const int64_t first = taken_;
-    taken_ = std::min(static_cast<int64_t>(done_ * size_), size_);
-    return {pieces_ + first, pieces_ + taken_};
+  // Fetches a piece, and gives the multiplications until the next is due.
+  int64_t Fetch() {
+    if (next_ == size_) return INT64_MAX / 2;
+    const uintptr_t piece = pieces_[next_++];
+#pragma GCC unroll 4
+    for (int64_t at = 0; at < kPieceBytes; at += kCacheLineBytes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(piece + at), 0, 2);
+    }
+    return interval_;
   }
+
+  int64_t wait = 0;  // What is left of those.
 
  private:
-  static constexpr int64_t kCapacity = 2048;
+  static constexpr int64_t kPieceBytes = 4 * kCacheLineBytes, kCapacity = 2048;
 
+  int64_t size_ = 0, next_ = 0, work_ = 0, interval_ = 0;
   uintptr_t pieces_[kCapacity];
-  int64_t size_ = 0, taken_ = 0;
-  double done_ = 0, per_product_ = 0;
 };
 
 }  // namespace jax_mkl::gemm

@@ -33,6 +33,19 @@ struct View {
   Index rows, columns;
 };
 
+// Adds each segment of each row of a matrix to an array: `steps` floats from the column `b_row`, at
+// `a_offset` from the row's own place. What falls outside the array is dropped.
+struct Scattering {
+  int64_t rows;
+  const float* from;
+  int64_t from_stride;
+  const int64_t* from_rows;
+  std::span<const Segment> segments;
+  float* to;
+  int64_t size, to_offset, to_stride;
+  const int64_t* to_rows;
+};
+
 template <Isa>
 struct PackLoops {
   // Writes whole vectors, with zeros after the last column.
@@ -43,6 +56,7 @@ struct PackLoops {
   // Makes `count` rows of bytes unsigned, and fills the last step of each with `zero`.
   static void PackBytes(DType dtype, const void* from, int64_t count, int64_t length, uint8_t zero,
                         void* to);
+  static void Scatter(const Scattering& scattering);
   static void Add(const float* from, int64_t count, float* to);
 };
 

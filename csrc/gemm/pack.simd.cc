@@ -115,6 +115,12 @@ void UnpackTo(const float* from, int64_t stride, const View view, T* to) {
   });
 }
 
+JAX_MKL_INLINE void AddFloats(const float* from, int64_t size, float* to) {
+  ForVectors(size, [=](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+    Store(to + at, Load(to + at, count) + Load(from + at, count), count);
+  });
+}
+
 }  // namespace
 
 template <Isa kTarget>
@@ -169,9 +175,25 @@ void PackLoops<kTarget>::PackBytes(DType dtype, const void* source, int64_t rows
 
 template <Isa kTarget>
 void PackLoops<kTarget>::Add(const float* from, int64_t size, float* to) {
-  ForVectors(size, [=](int64_t at, int count) {
-    Store(to + at, Load(to + at, count) + Load(from + at, count), count);
-  });
+  AddFloats(from, size, to);
+}
+
+template <Isa kTarget>
+void PackLoops<kTarget>::Scatter(const Scattering& scattering) {
+  const Scattering s = scattering;
+  // Neighbouring rows overlap, and a load that straddles a recent store has to wait for it.
+  constexpr int64_t kApart = 8;
+  for (int64_t phase = 0; phase < kApart; ++phase) {
+    for (int64_t row = phase; row < s.rows; row += kApart) {
+      const float* from = s.from + s.from_rows[row] * s.from_stride;
+      const int64_t place = s.to_offset + s.to_rows[row] * s.to_stride;
+      for (const auto [bytes, column, count] : s.segments) {
+        const int64_t start = place + (bytes >> 2), begin = std::max<int64_t>(start, 0);
+        const int64_t kept = std::min(start + count, s.size) - begin;
+        if (kept > 0) AddFloats(from + column + (begin - start), kept, s.to + begin);
+      }
+    }
+  }
 }
 
 template struct PackLoops<kIsa>;

@@ -23,7 +23,7 @@ struct Factor {
   const void* data;
   int64_t row_stride, line_stride = kCacheLineBytes;
 
-  int64_t ColumnOffset(int64_t column) const {
+  int64_t ColumnOffset(uint64_t column) const {
     return column / kLineColumns * line_stride + column % kLineColumns * kStepBytes;
   }
 };
@@ -45,7 +45,7 @@ inline void Append(std::vector<Segment>& segments, const Segment& next, int64_t 
   }
 }
 
-// B is read, and C is written, in whole vectors. C holds float32, or int32 for products of bytes.
+// B is read in whole vectors. C holds float32, or int32 for products of bytes.
 struct Product {
   int64_t rows, columns;
   Rows<const void> a;

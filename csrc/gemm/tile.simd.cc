@@ -24,7 +24,7 @@ struct Floats {
   using Sum = F32;
   static JAX_MKL_INLINE F32 A(uintptr_t from) { return Splat(Read<float>(from)); }
   static JAX_MKL_INLINE F32 B(uintptr_t from) { return Read<F32>(from); }
-  static JAX_MKL_INLINE F32 Add(F32 sum, F32 a, F32 b) { return sum + a * b; }
+  static JAX_MKL_INLINE F32 Add(F32 sum, F32 a, F32 b) { return AddProduct(sum, a, b); }
 };
 
 // Without VNNI, the instruction that multiplies bytes saturates. So they are widened to 16 bits.
@@ -60,12 +60,20 @@ struct BytesWithVnni {
 using BytesWithVnni = Bytes;
 #endif
 
-// Addresses are numbers, since the one after the last step may lie outside the array.
-struct Tile {
-  uintptr_t a[kMostTransposedRows], c[kMostTransposedRows];
-  uintptr_t b;
-  int64_t column_bytes;
-  std::span<const uintptr_t> fetches;
+// The rows of a tile in A or in C. Addresses are numbers, since the one after the last step may lie
+// outside the array.
+struct TileRows {
+  template <class Data>
+  JAX_MKL_INLINE TileRows(const Rows<Data>& rows, int64_t first)
+      : start(reinterpret_cast<uintptr_t>(rows.data) + (rows.indices ? 0 : first * rows.stride)),
+        stride(rows.stride),
+        indices(rows.indices ? rows.indices + first : kInOrder) {}
+
+  JAX_MKL_INLINE uintptr_t operator[](int row) const { return start + indices[row] * stride; }
+
+  static constexpr int64_t kInOrder[kMostTransposedRows] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11};
+  uintptr_t start, stride;
+  const int64_t* indices;
 };
 
 template <int kRows, int kVectors, class Body>
@@ -78,23 +86,29 @@ JAX_MKL_INLINE void ForSums(const Body& body) {
 }
 
 template <class Kind, bool kTransposed, int kRows, int kVectors>
-void Microkernel(const Product& product, const Tile& tile) {
+void Microkernel(const Product& product, int64_t row, int64_t column) {
   using Sum = typename Kind::Sum;
+  constexpr int64_t kStepWork = kRows * kVectors * kLanes;
   Sum sums[kRows][kVectors];
   ForSums<kRows, kVectors>([&](int r, int v) JAX_MKL_INLINE_LAMBDA { sums[r][v] = Sum{}; });
   const Factor factor = product.b;
+  const uintptr_t panel = reinterpret_cast<uintptr_t>(factor.data) + factor.ColumnOffset(column);
   const int64_t a_step = kTransposed ? product.transposed_step : kStepBytes;
-  const uintptr_t *fetch = tile.fetches.data(), *const fetched = fetch + tile.fetches.size();
+  const TileRows a_rows(product.a, row);
+  uintptr_t a[kRows];
+#pragma GCC unroll 12
+  for (int r = 0; r < kRows; ++r) a[r] = kTransposed ? r * kStepBytes : a_rows[r];
+
+  int64_t wait = product.lookahead.wait;
   for (const Segment& segment : product.segments) {
-    uintptr_t at = segment.a_offset + (kTransposed ? tile.a[0] : 0);
-    uintptr_t b = tile.b + segment.b_row * factor.row_stride;
+    uintptr_t at = segment.a_offset + (kTransposed ? a_rows.start : 0);
+    uintptr_t b = panel + segment.b_row * factor.row_stride;
     const auto step = [&]() JAX_MKL_INLINE_LAMBDA {
-      decltype(Kind::B(b)) panel[kVectors];
+      decltype(Kind::B(b)) line[kVectors];
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) panel[v] = Kind::B(b + factor.ColumnOffset(v * kLanes));
+      for (int v = 0; v < kVectors; ++v) line[v] = Kind::B(b + factor.ColumnOffset(v * kLanes));
       ForSums<kRows, kVectors>([&](int r, int v) JAX_MKL_INLINE_LAMBDA {
-        const auto a = Kind::A(at + (kTransposed ? r * kStepBytes : tile.a[r]));
-        sums[r][v] = Kind::Add(sums[r][v], a, panel[v]);
+        sums[r][v] = Kind::Add(sums[r][v], Kind::A(at + a[r]), line[v]);
       });
       at += a_step;
       b += factor.row_stride;
@@ -105,31 +119,42 @@ void Microkernel(const Product& product, const Tile& tile) {
     // Whole tiles do nearly all the work, so only they are worth the code of an unrolled loop.
     if constexpr (kRows == MostRows(kIsa, kVectors, kTransposed, Kind::kArithmetic)) {
       for (; left >= 4; left -= 4) {
-        if (fetch != fetched) Lookahead::Fetch(*fetch++);
+        if ((wait -= 4 * kStepWork) < 0) [[unlikely]]
+          wait += product.lookahead.Fetch();
 #pragma GCC unroll 4
         for (int turn = 0; turn < 4; ++turn) step();
       }
     }
 #pragma GCC unroll 1
-    for (; left > 0; --left) step();
+    for (; left > 0; --left) {
+      if ((wait -= kStepWork) < 0) [[unlikely]]
+        wait += product.lookahead.Fetch();
+      step();
+    }
   }
-#pragma GCC unroll 1
-  while (fetch != fetched) Lookahead::Fetch(*fetch++);
+  while (wait < 0) wait += product.lookahead.Fetch();
+  product.lookahead.wait = wait;
 
-  const int64_t column = tile.column_bytes;
-  if (product.accumulates) {
+  using Number = std::remove_reference_t<decltype(sums[0][0][0])>;
+  const TileRows c(product.c, row);
+  const int last = static_cast<int>(
+      std::min<int64_t>(product.columns - column - (kVectors - 1) * kLanes, kLanes));
+  const auto place = [&](uintptr_t start, int v) JAX_MKL_INLINE_LAMBDA {
+    return reinterpret_cast<void*>(start + column * kStepBytes + v * sizeof(Sum));
+  };
+  const auto add = [&](const auto& start) JAX_MKL_INLINE_LAMBDA {
     ForSums<kRows, kVectors>([&](int r, int v) JAX_MKL_INLINE_LAMBDA {
-      sums[r][v] += Read<Sum>(tile.c[r] + column + v * sizeof(Sum));
+      sums[r][v] += LoadRaw<Number>(place(start(r), v), v + 1 < kVectors ? kLanes : last);
     });
+  };
+  if (product.accumulates) add([&](int r) JAX_MKL_INLINE_LAMBDA { return c[r]; });
+  if (!kTransposed && product.addend) {
+    add([&](int) JAX_MKL_INLINE_LAMBDA { return reinterpret_cast<uintptr_t>(product.addend); });
   }
-  if (const auto addend = reinterpret_cast<uintptr_t>(product.addend); !kTransposed && addend) {
-    ForSums<kRows, kVectors>([&](int r, int v) JAX_MKL_INLINE_LAMBDA {
-      sums[r][v] += Read<Sum>(addend + column + v * sizeof(Sum));
-    });
-  }
-  typedef Sum Unaligned __attribute__((aligned(kStepBytes)));
+  uintptr_t to;
   ForSums<kRows, kVectors>([&](int r, int v) JAX_MKL_INLINE_LAMBDA {
-    reinterpret_cast<Unaligned*>(tile.c[r] + column)[v] = sums[r][v];
+    if (v == 0) to = c[r];
+    StoreRaw<Number>(place(to, v), sums[r][v], v + 1 < kVectors ? kLanes : last);
   });
 }
 
@@ -137,12 +162,6 @@ template <class Kind, bool kTransposed, int kRows, int kVectors>
 constexpr auto MicrokernelUpTo() {
   constexpr int kMost = MostRows(kIsa, kVectors, kTransposed, Kind::kArithmetic);
   return &Microkernel<Kind, kTransposed, std::min(kRows, kMost), kVectors>;
-}
-
-template <class Data>
-JAX_MKL_INLINE uintptr_t AddressOf(const Rows<Data>& rows, int64_t row) {
-  return reinterpret_cast<uintptr_t>(rows.data) +
-         (rows.indices ? rows.indices[row] : row) * rows.stride;
 }
 
 // The rows of A stay in the first-level cache while the panels of B pass them.
@@ -157,25 +176,13 @@ void MultiplyTiles(const Product& product) {
   const int panels = (vectors + kMostVectors - 1) / kMostVectors;
   const int width = (vectors + panels - 1) / panels;
   const int most = MostRows(kIsa, width, kTransposed, Kind::kArithmetic);
-  int64_t steps = 0;
-  for (const Segment& segment : product.segments) steps += segment.steps;
-
-  Tile tile;
   for (int64_t row = 0, rows; row < product.rows; row += rows) {
     // Two short tiles take less time than a whole one and a remnant.
     const int64_t left = product.rows - row;
     rows = left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
-    for (int r = 0; r < rows; ++r) {
-      tile.a[r] = AddressOf(product.a, row + r);
-      tile.c[r] = AddressOf(product.c, row + r);
-    }
     for (int first = 0; first < vectors; first += width) {
       const int count = std::min(width, vectors - first);
-      tile.b = reinterpret_cast<uintptr_t>(product.b.data) + product.b.ColumnOffset(first * kLanes);
-      tile.column_bytes = first * sizeof(F32);
-      tile.fetches = product.lookahead.Take(
-          rows * steps * std::min<int64_t>(count * kLanes, product.columns - first * kLanes));
-      kMicrokernels[(rows - 1) * kMostVectors + count - 1](product, tile);
+      kMicrokernels[(rows - 1) * kMostVectors + count - 1](product, row, first * kLanes);
     }
   }
 }

@@ -26,6 +26,7 @@ KERNELS = {
     "direct": "native:3",
     "reversed": "native:4",
     "depthwise": "native:5",
+    "row_scatter": "native:6",
     "winograd": "native",
 }
 _MOST_MULTIPLICATIONS = 1.2e8
@@ -136,7 +137,8 @@ class EveryMethod:
         problem = self.problem
         thin = problem.groups > 1 and max(problem.inputs, problem.outputs) <= 16
         tiled = problem.window[-2:] == (3, 3) and problem.groups == 1
-        return ["onednn", "direct", "reversed", *["depthwise"] * thin, *["winograd"] * tiled]
+        fits = {"depthwise": thin, "winograd": tiled, "row_scatter": len(problem.window) > 1}
+        return [way for way in KERNELS if fits.get(way, True)]
 
     def _directions(
         self, way: str, x: jax.Array, w: jax.Array, dy: jax.Array, bias: jax.Array

@@ -37,6 +37,10 @@ gemm::View ViewOf(const Problem& p, const void* filter, const Block& block) {
   const gemm::Index rows(block.taps.size(), s.tap, block.steps.size(), s.input);
   const int64_t first = s.origin + block.groups.begin * s.group + block.taps.begin * s.tap +
                         block.steps.begin * s.input;
+  if (s.folded) {
+    return {p.dtype, filter, first + block.columns.begin / s.folded * s.folded_tap, rows,
+            gemm::Index(block.columns.size() / s.folded, s.folded_tap, s.folded, s.output)};
+  }
   if (!p.packed) {
     return {p.dtype, filter, first + block.columns.begin * s.output, rows,
             gemm::Index(block.groups.size(), s.group, block.columns.size(), s.output)};
@@ -47,9 +51,9 @@ gemm::View ViewOf(const Problem& p, const void* filter, const Block& block) {
 }
 
 bool IsReadable(const Problem& p, const Machine& machine) {
-  return p.packed ||
-         (p.dtype == DType::kF32 && p.filter.output == 1 && p.outputs % machine.lanes() == 0 &&
-          (p.taps() == 1 || p.filter.tap % p.filter.input == 0));
+  return p.packed || (p.dtype == DType::kF32 && p.filter.output == 1 && !p.filter.folded &&
+                      p.outputs % machine.lanes() == 0 &&
+                      (p.taps() == 1 || p.filter.tap % p.filter.input == 0));
 }
 
 Panels PanelsInPlace(const Problem& p, const void* filter, const Block& block) {
@@ -60,7 +64,7 @@ Panels PanelsInPlace(const Problem& p, const void* filter, const Block& block) {
 }
 
 Panels PackedBlock::At(const float* room) const {
-  return {{room, kCacheLineBytes, depth() * kCacheLineBytes},
+  return {{room, kCacheLineBytes, block.rows() * kCacheLineBytes},
           block.steps.size(),
           group_size() * kStepBytes};
 }
@@ -68,9 +72,7 @@ Panels PackedBlock::At(const float* room) const {
 Panels PackedBlock::Pack(const Problem& p, const void* filter, float* room) const {
   const Panels panels = At(room);
   for (int64_t index = 0; index < block.groups.size(); ++index) {
-    gemm::View view = ViewOf(p, filter, block.Group(block.groups.begin + index));
-    if (transposed) std::swap(view.rows, view.columns);
-    gemm::Pack(view, panels.OfGroup(index));
+    gemm::Pack(ViewOf(p, filter, block.Group(block.groups.begin + index)), panels.OfGroup(index));
   }
   return panels;
 }

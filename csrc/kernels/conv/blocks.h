@@ -12,6 +12,9 @@ struct Block {
   Range groups, columns, taps, steps;
 
   int64_t rows() const { return taps.size() * steps.size(); }
+  // Whether it is the first chunk, and the last.
+  bool begins() const { return taps.begin == 0 && steps.begin == 0; }
+  bool ends(const Problem& p) const { return taps.end == p.taps() && steps.end == p.steps(); }
   Block Group(int64_t group) const { return {{group, group + 1}, columns, taps, steps}; }
   // The channels of the input and of the output that it touches, over all groups.
   Range Inputs(const Problem& p) const { return Across(steps, p.steps()); }
@@ -55,20 +58,16 @@ struct Panels {
 bool IsReadable(const Problem& problem, const Machine& machine);
 Panels PanelsInPlace(const Problem& problem, const void* filter, const Block& block);
 
-// The order of packed weights, for a block or its transpose.
+// A block in the order of packed weights.
 struct PackedBlock {
-  Block block;
-  bool transposed = false;
-
+  int64_t group_size() const {
+    return block.rows() * RoundUp(block.columns.size(), gemm::kLineColumns);
+  }
   int64_t size() const { return block.groups.size() * group_size(); }
   Panels At(const float* room) const;
   Panels Pack(const Problem& problem, const void* filter, float* room) const;
 
- private:
-  int64_t depth() const { return transposed ? block.columns.size() : block.rows(); }
-  int64_t group_size() const {
-    return depth() * RoundUp(transposed ? block.rows() : block.columns.size(), gemm::kLineColumns);
-  }
+  Block block;
 };
 
 }  // namespace jax_mkl::conv

@@ -71,7 +71,7 @@ class Depthwise final : public Kernel {
 class DepthwiseGrad final : public GradientKernel {
  public:
   DepthwiseGrad(const Problem& p, const Machine& machine, int threads) : GradientKernel(p) {
-    Share(CutFilter(p, machine), p.outputs, Stints(p, machine), machine.lanes(), threads);
+    Share(CutFilter(p, machine), Stints(p, machine), machine.lanes(), threads);
     Describe(p, machine, outline_);
   }
 

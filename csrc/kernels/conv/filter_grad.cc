@@ -9,8 +9,6 @@ namespace {
 
 using gemm::kStepBytes, gemm::kLineColumns;
 
-// Both factors are read again for each block, which square blocks do least often.
-constexpr int64_t kMostColumns = 256;
 constexpr int64_t kFewestPixels = 48;
 
 bool CanJoinTaps(const Problem& p) { return p.groups == 1 && p.axes[2].dilation == 1; }
@@ -27,17 +25,27 @@ class FilterGrad final : public GradientKernel {
         reversed_(reversed) {
     const gemm::Blocking blocking(machine);
     const int64_t multiple = std::max(blocking.panel_width, kLineColumns);
-    const Blocks blocks(p_, BlockSize(blocking.block_size * 7 / 8, threads),
-                        Pieces({0, p_.outputs}, kMostColumns, multiple));
+    const int64_t size = BlockSize(blocking.block_size * 5 / 8, threads);
+    // Both factors are read again for each block, which square blocks do least often.
+    const Blocks blocks(p_, size, Pieces({0, p_.outputs}, size >= 256 * 256 ? 256 : 128, multiple));
     const Block largest = blocks[0];
-    Share(blocks, RoundUp(largest.columns.size(), blocking.lanes), p_.pixels(), blocking.lanes,
-          threads);
-    joins_ = CanJoinTaps(p_) && blocks.steps.count == 1 && !p_.axes[2].padded();
+    Share(blocks, p_.pixels(), blocking.lanes, threads);
     width_ = PieceSize(largest.columns.size(), blocking.panel_width, blocking.lanes);
     const int64_t per_pixel = largest.Inputs(p_).size() + largest.Outputs(p_).size();
     stretch_ = std::min(blocking.PanelDepth(width_),
                         std::max(blocking.stream_size / per_pixel, kFewestPixels));
-    source_ = Source(*this, given, p_, stretch_, threads);
+    // Pixels that are far apart crowd a few sets of the cache, so many columns repay a compact
+    // copy.
+    const int64_t reached =
+        p_.pointwise() ? stretch_
+                       : std::min(stretch_ / p_.output_pixels() + 2, p_.batch) * p_.input_pixels();
+    const int64_t pitch = gemm::SkewedStride(largest.Inputs(p_).size());
+    const bool compacts = p_.inputs >= 64 && p_.input_channels() * p_.axes[2].stride >= 512 &&
+                          largest.columns.size() * p_.taps() >= 128 &&
+                          reached * pitch <= 4 * blocking.block_size;
+    source_ = Source(*this, given, p_, reached, threads, compacts * pitch);
+    pixel_bytes_ = compacts ? pitch * kStepBytes : windows_.pixel_bytes();
+    joins_ = CanJoinTaps(p_) && blocks.steps.count == 1 && !p_.axes[2].padded() && !compacts;
     dy_ = ReserveFloats(stretch_ * width_, threads);
     ones_.assign(p_.has_bias * stretch_, 1);
 
@@ -48,8 +56,9 @@ class FilterGrad final : public GradientKernel {
     const double product = gemm::ProductCycles(machine, {joined * p_.inputs, p_.outputs, true},
                                                stretch_, CeilDiv(stretch_, p_.axes[2].output));
     const double packing = 1.5 * CeilDiv(p_.outputs, blocking.lanes);
-    outline_.cycles = p_.pixels() * p_.groups *
-                      (windows_.MeanTaps() / joined * (product + 30) / stretch_ + packing);
+    outline_.cycles =
+        p_.pixels() * p_.groups *
+        (windows_.inside() * p_.taps() / joined * (product + 30) / stretch_ + packing);
   }
 
   void Run(const Threads& threads, const Buffers& given, std::byte* scratch) const override {
@@ -70,8 +79,9 @@ class FilterGrad final : public GradientKernel {
     int64_t image, depth, height;  // Where its windows start.
   };
 
-  void FindTaps(Range pixels, Range taps, std::vector<Taps>& found,
-                std::vector<gemm::Segment>& segments) const {
+  // Gives the pixels of the input that are read.
+  Range FindTaps(Range pixels, Range taps, std::vector<Taps>& found,
+                 std::vector<gemm::Segment>& segments) const {
     const auto& [depth, height, width] = p_.axes;
     std::vector<Line> lines;
     for (int64_t line = pixels.begin / width.output; line * width.output < pixels.end; ++line) {
@@ -80,6 +90,7 @@ class FilterGrad final : public GradientKernel {
                        plane % depth.output * depth.stride - depth.padding,
                        line % height.output * height.stride - height.padding});
     }
+    Range read{INT64_MAX, 0};
     found.clear();
     segments.clear();
     for (int64_t tap = taps.begin; tap < taps.end; tap = found.back().taps.end) {
@@ -99,15 +110,17 @@ class FilterGrad final : public GradientKernel {
         if (count <= 0 || z < 0 || z >= depth.input || y < 0 || y >= height.input) continue;
         const int64_t row = (line.image * depth.input + z) * height.input + y;
         const int64_t pixel = row * width.input + begin * width.stride + shift;
-        gemm::Append(segments, {pixel * windows_.pixel_bytes(), line.place + begin, count},
-                     step_bytes());
+        read = {std::min(read.begin, pixel),
+                std::max(read.end, pixel + (count - 1) * width.stride + 1)};
+        gemm::Append(segments, {pixel * pixel_bytes_, line.place + begin, count}, step_bytes());
       }
       const int64_t end = joins_ ? std::min((tap_line + 1) * width.taps, taps.end) : tap + 1;
       found.push_back({{tap, end}, {first, std::ssize(segments)}});
     }
+    return {std::min(read.begin, read.end), read.end};
   }
 
-  int64_t step_bytes() const { return p_.axes[2].stride * windows_.pixel_bytes(); }
+  int64_t step_bytes() const { return p_.axes[2].stride * pixel_bytes_; }
 
   gemm::View ViewOfDy(const Buffers& buffers, Range pixels, Range channels) const {
     return {p_.dtype,
@@ -122,7 +135,7 @@ class FilterGrad final : public GradientKernel {
     const Range next{pixels.end, std::min(pixels.end + pixels.size(), p_.pixels())};
     const Range inputs = block.Inputs(p_), outputs = block.Outputs(p_);
     const int64_t size = source_.step_bytes(), dy_size = SizeOf(p_.dtype);
-    lookahead.Restart(pixels.size() * outputs.size() * (block.rows() * taps_inside_));
+    lookahead.Restart(pixels.size() * outputs.size() * (block.rows() * windows_.inside()));
     lookahead.Add(buffers.factor, ViewOfDy(buffers, next, outputs).offset * dy_size,
                   outputs.size() * dy_size, next.size(), p_.output_channels() * dy_size);
     windows_.Fetch(next, buffers.source, p_.input_channels() * size,
@@ -131,14 +144,14 @@ class FilterGrad final : public GradientKernel {
 
   void Sum(const Buffers& buffers, const Block& block, Range all, float* sums, std::byte* scratch,
            int worker) const override {
-    const bool sums_bias = p_.has_bias && block.taps.begin == 0 && block.steps.begin == 0;
+    const bool sums_bias = p_.has_bias && block.begins();
     const gemm::Factor dy{dy_.in(scratch, worker), width_ * kStepBytes};
     std::vector<Taps> found;
     std::vector<gemm::Segment> segments;
     gemm::Lookahead lookahead;
     for (const Range pixels : Pieces(all, stretch_)) {
-      const void* x = source_.Read(buffers.source, pixels, block.Inputs(p_), scratch, worker);
-      FindTaps(pixels, block.taps, found, segments);
+      const Range read = FindTaps(pixels, block.taps, found, segments);
+      const void* x = source_.Read(buffers.source, read, block.Inputs(p_), scratch, worker);
       LookAhead(buffers, block, pixels, lookahead);
       const gemm::Segment every_pixel{0, 0, pixels.size()};
       for (int64_t index = 0; index < block.groups.size(); ++index) {
@@ -146,7 +159,7 @@ class FilterGrad final : public GradientKernel {
         const Range outputs = group.Outputs(p_);
         for (const Range panel : Pieces(outputs, width_, width_)) {
           gemm::Pack(ViewOfDy(buffers, pixels, panel), dy);
-          float* first = sums + index * group_pitch_ + (panel.begin - outputs.begin);
+          float* first = sums + index * p_.outputs + (panel.begin - outputs.begin);
           const auto multiply = [&](Range rows, const void* a, auto some, int64_t step) {
             gemm::Multiply({rows.size(),
                             panel.size(),
@@ -172,9 +185,8 @@ class FilterGrad final : public GradientKernel {
   }
 
   Windows windows_;
-  double taps_inside_ = windows_.MeanTaps() / p_.taps();
   bool reversed_, joins_;
-  int64_t width_, stretch_;
+  int64_t width_, stretch_, pixel_bytes_;
   Source source_;
   Region dy_;
   std::vector<float> ones_;  // The bias's gradient is a row of ones times dy.

@@ -18,13 +18,10 @@ int64_t GradientKernel::BlockSize(int64_t most, int threads) const {
   return std::min(most, std::max(CeilDiv(p_.filter_size(), threads), kSmallest));
 }
 
-void GradientKernel::Share(const Blocks& blocks, int64_t group_pitch, int64_t length, int lanes,
-                           int threads) {
+void GradientKernel::Share(const Blocks& blocks, int64_t length, int lanes, int threads) {
   blocks_ = blocks;
-  group_pitch_ = group_pitch;
   const Block largest = blocks[0];
-  stride_ =
-      gemm::SkewedStride(largest.groups.size() * group_pitch + (group_pitch % lanes ? lanes : 0));
+  stride_ = gemm::SkewedStride(largest.Outputs(p_).size());
   size_ = (largest.rows() + 1) * stride_;
 
   const std::vector<int64_t> weights = blocks.Weights(lanes);
@@ -72,16 +69,11 @@ void GradientKernel::Run(const Threads& threads, const Buffers& buffers, std::by
 
 void GradientKernel::Write(const Buffers& buffers, const Block& block, const float* sums) const {
   const auto unpack = JAX_MKL_DISPATCH(gemm::PackLoops, Unpack);
-  const int64_t together = group_pitch_ == block.columns.size() ? block.groups.size() : 1;
-  for (int64_t group = block.groups.begin; group < block.groups.end; group += together) {
-    const Block some{{group, group + together}, block.columns, block.taps, block.steps};
-    const float* from = sums + (group - block.groups.begin) * group_pitch_;
-    unpack(from, stride_, ViewOf(p_, buffers.result, some));
-    if (!p_.has_bias || block.taps.begin > 0 || block.steps.begin > 0) continue;
-    const Range channels = some.Outputs(p_);
-    unpack(from + block.rows() * stride_, 0,
-           {p_.dtype, buffers.bias_grad, channels.begin, {1, 0}, {channels.size(), 1}});
-  }
+  unpack(sums, stride_, ViewOf(p_, buffers.result, block));
+  if (!p_.has_bias || !block.begins()) return;
+  const Range channels = block.Outputs(p_);
+  unpack(sums + block.rows() * stride_, 0,
+         {p_.dtype, buffers.bias_grad, channels.begin, {1, 0}, {channels.size(), 1}});
 }
 
 }  // namespace jax_mkl::conv

@@ -15,15 +15,15 @@ class GradientKernel : public Kernel {
 
   // The size for blocks, which is smaller where that keeps threads from sharing them.
   int64_t BlockSize(int64_t most, int threads) const;
-  // Each block is summed over `length` units. A group's columns start `group_pitch` apart.
-  void Share(const Blocks& blocks, int64_t group_pitch, int64_t length, int lanes, int threads);
+  // Each block is summed over `length` units.
+  void Share(const Blocks& blocks, int64_t length, int lanes, int threads);
   // Overwrites `sums`, which has the block's rows and then one for the bias.
   virtual void Sum(const Buffers& buffers, const Block& block, Range units, float* sums,
                    std::byte* scratch, int worker) const = 0;
 
   Problem p_;
   Blocks blocks_;
-  int64_t group_pitch_, stride_;
+  int64_t stride_;
 
  private:
   struct Split {

@@ -94,6 +94,7 @@ using Planned = std::unique_ptr<Kernel>;
 Planned PlanOneDnn(const Problem& problem, const Threads& threads);
 Planned PlanDirect(const Problem& problem, const Machine& machine, int threads);
 Planned PlanScatter(const Problem& problem, const Machine& machine, int threads);
+Planned PlanRowScatter(const Problem& problem, const Machine& machine, int threads);
 Planned PlanFilterGrad(const Problem& problem, const Machine& machine, int threads);
 Planned PlanReversedFilterGrad(const Problem& problem, const Machine& machine, int threads);
 Planned PlanDepthwise(const Problem& problem, const Machine& machine, int threads);

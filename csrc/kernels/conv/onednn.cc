@@ -207,9 +207,10 @@ class OneDnnKernel : public Kernel {
 // The forward direction and the input's gradient. The batch is cut into chunks of whole units
 // (images, or the pixels of a pointwise problem), and one thread takes a chunk through the
 // convolution and the epilogue. With too few units, all threads share one chunk.
-class ApplyFilter final : public OneDnnKernel {
+class OneDnnForward final : public OneDnnKernel {
  public:
-  ApplyFilter(const Problem& problem, DType compute, const Threads& threads, bool on_trial = false)
+  OneDnnForward(const Problem& problem, DType compute, const Threads& threads,
+                bool on_trial = false)
       : OneDnnKernel(problem, compute, on_trial),
         units_(problem.pointwise() ? problem.pixels() : problem.batch),
         unit_source_(problem.AsForward().input_size() / units_),
@@ -304,9 +305,10 @@ class ApplyFilter final : public OneDnnKernel {
   Region source_, sums_;
 };
 
-class FilterGrad final : public OneDnnKernel {
+class OneDnnFilterGrad final : public OneDnnKernel {
  public:
-  FilterGrad(const Problem& problem, DType compute, const Threads& threads, bool on_trial = false)
+  OneDnnFilterGrad(const Problem& problem, DType compute, const Threads& threads,
+                   bool on_trial = false)
       : OneDnnKernel(problem, compute, on_trial) {
     const Descriptors descriptors(problem, compute);
     const OneDnnThreads planned(threads.count());
@@ -374,8 +376,8 @@ Planned PlanInFastestType(const Problem& problem, const Threads& threads) {
 
 Planned PlanOneDnn(const Problem& problem, const Threads& threads) {
   if (!IsOrdinary(problem)) return nullptr;
-  return problem.filter_grad() ? PlanInFastestType<FilterGrad>(problem, threads)
-                               : PlanInFastestType<ApplyFilter>(problem, threads);
+  return problem.filter_grad() ? PlanInFastestType<OneDnnFilterGrad>(problem, threads)
+                               : PlanInFastestType<OneDnnForward>(problem, threads);
 }
 
 }  // namespace jax_mkl::conv

@@ -56,10 +56,11 @@ Planned PlanOwnKernel(const Problem& problem, const Machine& machine, int thread
   const std::pair<Preference, decltype(&PlanDirect)> planners[] = {
       {kPreferDirect, grad ? PlanFilterGrad : PlanDirect},
       {kPreferReversed, grad ? PlanReversedFilterGrad : PlanScatter},
-      {kPreferDepthwise, PlanDepthwise}};
+      {kPreferDepthwise, PlanDepthwise},
+      {kPreferRowScatter, grad ? nullptr : PlanRowScatter}};
   Planned best;
   for (const auto& [preference, plan] : planners) {
-    Planned kernel = plan(p, machine, threads);
+    Planned kernel = plan ? plan(p, machine, threads) : nullptr;
     if (!kernel) continue;
     if (p.preference == preference || p.inputs == 0) return kernel;
     // The estimates are rough, and the first kernel is the least often far from the best.

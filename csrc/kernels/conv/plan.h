@@ -6,7 +6,8 @@
 namespace jax_mkl::conv {
 
 // The attribute "prefer" can ask for these kernels of ours.
-inline constexpr Preference kPreferDirect{3}, kPreferReversed{4}, kPreferDepthwise{5};
+inline constexpr Preference kPreferDirect{3}, kPreferReversed{4}, kPreferDepthwise{5},
+    kPreferRowScatter{6};
 
 struct Plan {
   Problem problem;

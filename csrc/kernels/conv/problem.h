@@ -36,6 +36,8 @@ struct FilterStrides {
   int64_t tap = 1, input = 1, output = 1, group = 1;
   int64_t line = 16;  // From one line of 16 output channels to the next, if `output` is 1.
   int64_t origin = 0;
+  // If set, the outputs are several taps of this many channels each, `folded_tap` apart.
+  int64_t folded = 0, folded_tap = 0;
 };
 
 // Describes the forward convolution, whatever the direction.
@@ -93,10 +95,10 @@ struct Problem {
 struct Buffers {
   const void* source;  // x, or dy for the input's gradient.
   const void* factor;  // w, or dy for the filter's gradient.
-  const void* bias;
-  const void* residual;
-  void* result;
-  void* bias_grad;
+  const void* bias = nullptr;
+  const void* residual = nullptr;
+  void* result = nullptr;
+  void* bias_grad = nullptr;
   gemm::Quantization quantization = {};
   uint8_t zero = 0;  // The unsigned byte that stands for zero in the source.
 };

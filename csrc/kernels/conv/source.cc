@@ -21,16 +21,16 @@ Problem WithPaddedRows(const Problem& problem) {
   return padded;
 }
 
-Source::Source(Kernel& kernel, const Problem& p, const Problem& read, int64_t stretch, int threads)
-    : problem_(p), row_(read.axes[2]) {
+Source::Source(Kernel& kernel, const Problem& p, const Problem& read, int64_t stretch, int threads,
+               int64_t pitch)
+    : problem_(p), row_(read.axes[2]), pitch_(pitch) {
   const bool converts =
       p.inputs > 0 && p.dtype != DType::kF32 && (p.dtype != DType::kU8 || p.inputs % 4 != 0);
   // Where windows do not overlap, each worker widens what it is about to read.
-  by_stretch_ = converts && IsFloat(p.dtype) && p.pointwise();
-  whole_ = !by_stretch_ && (converts || row_.input != p.axes[2].input);
-  const int64_t steps = p.groups * p.steps();
-  if (by_stretch_) copy_ = kernel.ReserveFloats(stretch * steps + gemm::kLineColumns, threads);
-  if (whole_) copy_ = kernel.ReserveFloats(p.batch * read.input_pixels() * steps);
+  if (!pitch && converts && IsFloat(p.dtype) && p.pointwise()) pitch_ = p.input_channels();
+  whole_ = !pitch_ && (converts || row_.input != p.axes[2].input);
+  if (pitch_) copy_ = kernel.ReserveFloats(stretch * pitch_ + gemm::kLineColumns, threads);
+  if (whole_) copy_ = kernel.ReserveFloats(p.batch * read.input_pixels() * p.groups * p.steps());
 }
 
 void Source::Copy(const Buffers& buffers, Range pixels, std::byte* to) const {
@@ -70,7 +70,7 @@ const void* Source::Prepare(const Threads& threads, const Buffers& buffers,
 
 const void* Source::Read(const void* prepared, Range pixels, Range channels, std::byte* scratch,
                          int worker) const {
-  if (!by_stretch_) return prepared;
+  if (!pitch_) return prepared;
   const int64_t stride = problem_.input_channels();
   float* const room = copy_.in(scratch, worker);
   gemm::Pack({problem_.dtype,
@@ -78,8 +78,8 @@ const void* Source::Read(const void* prepared, Range pixels, Range channels, std
               pixels.begin * stride + channels.begin,
               {pixels.size(), stride},
               {channels.size(), 1}},
-             {room + channels.begin, stride * kStepBytes});
-  return Advance(room, -pixels.begin * stride * kStepBytes);
+             {room, pitch_ * kStepBytes});
+  return Advance(room, -(pixels.begin * pitch_ + channels.begin) * kStepBytes);
 }
 
 }  // namespace jax_mkl::conv

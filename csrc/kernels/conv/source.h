@@ -1,5 +1,5 @@
 // The input as the microkernel reads it: in float32 or in unsigned bytes. It is copied only if it
-// is of another type, or if the kernel wants its rows padded.
+// is of another type, or if the kernel wants its rows padded or its pixels closer together.
 #pragma once
 
 #include "kernels/conv/kernel.h"
@@ -13,14 +13,17 @@ Problem WithPaddedRows(const Problem& problem);
 class Source {
  public:
   Source() = default;
-  // `read` is `problem`, or that with padded rows. No stretch has more than `stretch` pixels.
-  Source(Kernel& kernel, const Problem& problem, const Problem& read, int64_t stretch, int threads);
+  // `read` is `problem`, or that with padded rows. No stretch reads more than `stretch` pixels.
+  // With a `pitch`, each worker copies what it is about to read, and puts the pixels that many
+  // floats apart.
+  Source(Kernel& kernel, const Problem& problem, const Problem& read, int64_t stretch, int threads,
+         int64_t pitch = 0);
 
   // Once for each run. Gives what takes the input's place.
   const void* Prepare(const Threads& threads, const Buffers& buffers, std::byte* scratch) const;
   // The size of a step in that.
-  int64_t step_bytes() const { return by_stretch_ ? SizeOf(problem_.dtype) : gemm::kStepBytes; }
-  // The start of an input in which the microkernel can read these channels for these pixels.
+  int64_t step_bytes() const { return pitch_ ? SizeOf(problem_.dtype) : gemm::kStepBytes; }
+  // The start of an input in which the microkernel can read these channels of these pixels.
   const void* Read(const void* prepared, Range pixels, Range channels, std::byte* scratch,
                    int worker) const;
 
@@ -29,7 +32,8 @@ class Source {
 
   Problem problem_;
   Axis row_;  // In the copy.
-  bool whole_ = false, by_stretch_ = false;
+  bool whole_ = false;
+  int64_t pitch_ = 0;
   Region copy_;
 };
 

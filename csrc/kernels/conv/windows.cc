@@ -53,17 +53,10 @@ Windows::Windows(const Problem& p)
     for (int64_t phase = 0; phase < std::min(axis.spread, axis.output); ++phase) {
       AddSpans(axis, phase, tap_step_[i], gap_[i], spans_[i]);
     }
+    double reads = 0;
+    for (const Span& span : spans_[i]) reads += 1.0 * span.count * span.taps;
+    inside_ *= reads / axis.output / axis.taps;
   }
-}
-
-double Windows::MeanTaps() const {
-  double all = 1;
-  for (const std::vector<Span>& spans : spans_) {
-    double along = 0;
-    for (const Span& span : spans) along += 1.0 * span.count * span.taps;
-    all *= along;
-  }
-  return all / problem_.output_pixels();
 }
 
 void Windows::Sort(Range pixels, Sorted& sorted) const {

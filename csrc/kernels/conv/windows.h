@@ -38,8 +38,8 @@ class Windows {
   }
 
   int64_t Classes(int axis) const { return std::ssize(spans_[axis]); }
-  // How many taps of a window lie inside the input, on average.
-  double MeanTaps() const;
+  // The share of all taps that read the input.
+  double inside() const { return inside_; }
 
   void Sort(Range pixels, Sorted& sorted) const;
   // The rows of `block` that a class multiplies, with offsets from its first tap's first step.
@@ -55,6 +55,7 @@ class Windows {
 
   Problem problem_;
   int64_t block_, image_stride_;
+  double inside_ = 1;
   std::array<std::vector<Span>, 3> spans_;
   // Between the taps of a span, and between the positions that they read.
   std::array<int64_t, 3> tap_step_, gap_;

@@ -18,9 +18,9 @@ constexpr int64_t kTileRows = 6;
 
 // The forward direction. The smaller factor is transformed beforehand for all tasks to stream, and
 // the larger one by each task as it goes, so that it stays in the cache.
-class Filtering final : public Kernel {
+class WinogradForward final : public Kernel {
  public:
-  Filtering(const Problem& p, const Machine& machine, int threads)
+  WinogradForward(const Problem& p, const Machine& machine, int threads)
       : p_(p),
         tiles_(p, p.packed ? 2 : 4),
         exact_(p.packed ? PlanDirect(p, machine, threads) : nullptr) {
@@ -143,9 +143,9 @@ class Filtering final : public Kernel {
 };
 
 // The filter's gradient. A block is summed at the points, set by set, and transformed back once.
-class FilterGrad final : public GradientKernel {
+class WinogradGrad final : public GradientKernel {
  public:
-  FilterGrad(const Problem& p, const Machine& machine, int threads)
+  WinogradGrad(const Problem& p, const Machine& machine, int threads)
       : GradientKernel(p), tiles_(p, 4) {
     p_.has_bias = false;
     // Both factors are transformed for each block. So it is larger than the second-level cache can
@@ -156,8 +156,7 @@ class FilterGrad final : public GradientKernel {
     const Pieces columns({0, p.outputs}, size >= kWinogradTaps * 128 * 64 ? 128 : 64, kLineColumns);
     const Blocks blocks(p, size, columns, kWinogradTaps);
     const Block largest = blocks[0];
-    Share(blocks, RoundUp(largest.columns.size(), blocking.lanes), tiles_.count(), blocking.lanes,
-          threads);
+    Share(blocks, tiles_.count(), blocking.lanes, threads);
     const bool streams =
         tiles_.points() * TermsOf(largest) * largest.columns.size() > blocking.block_size;
     set_ = streams ? 64 : 32;
@@ -207,8 +206,8 @@ Planned PlanWinograd(const Problem& p, const Machine& machine, int threads) {
       !std::ranges::all_of(p.axes, &Axis::dense)) {
     return nullptr;
   }
-  if (p.filter_grad()) return std::make_unique<FilterGrad>(p, machine, threads);
-  return std::make_unique<Filtering>(p, machine, threads);
+  if (p.filter_grad()) return std::make_unique<WinogradGrad>(p, machine, threads);
+  return std::make_unique<WinogradForward>(p, machine, threads);
 }
 
 }  // namespace jax_mkl::conv

@@ -144,14 +144,14 @@ void Tiles::FromFilter(const void* filter, const Block& block, const Matrices& t
       for (int tap = 0; tap < kWinogradTaps; ++tap)
         offsets[tap] = tap * panels.tap_rows * row_bytes;
       gemm::Lookahead lookahead;
-      lookahead.Restart(steps.size());
+      lookahead.Restart(1024 * steps.size());
       if (!in_place && steps.end + steps.size() <= p_.inputs) {
         Fetch(ViewOf(p_, filter,
                      {block.groups, block.columns, taps, {steps.end, steps.end + steps.size()}}),
               lookahead);
       }
       for (int64_t step = 0; step < steps.size(); ++step, row += to.row_stride) {
-        for (const uintptr_t piece : lookahead.Take(1)) gemm::Lookahead::Fetch(piece);
+        for (lookahead.wait -= 1024; lookahead.wait < 0;) lookahead.wait += lookahead.Fetch();
         transform({Advance(panels.first.data, step * row_bytes), offsets, in_place * 4 * row_bytes,
                    panels.first.line_stride},
                   block.columns.size(), row, to.point_stride);

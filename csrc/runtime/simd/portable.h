@@ -106,6 +106,9 @@ JAX_MKL_INLINE U32 PairSums(I16 x, I16 w) {
   return (U32)(((I32)(products << 16) >> 16) + ((I32)products >> 16));
 }
 
+// For a running sum, which should keep its register through a long loop.
+JAX_MKL_INLINE F32 AddProduct(F32 sum, F32 a, F32 b) { return sum + a * b; }
+
 JAX_MKL_INLINE F32 AddWhere(I32 mask, F32 sum, F32 term) { return sum + (F32)(mask & (I32)term); }
 
 // Adds `term` in the lanes whose byte equals `value`.

@@ -12,6 +12,12 @@ namespace jax_mkl::simd {
 namespace {
 namespace native {
 
+// Left to itself, GCC moves the sums from register to register, and spills some.
+JAX_MKL_INLINE F32 AddProduct(F32 sum, F32 a, F32 b) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
 constexpr bool kCanStream = true;
 JAX_MKL_INLINE void FinishStreaming() { _mm_sfence(); }
 

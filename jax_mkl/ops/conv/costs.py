@@ -13,7 +13,7 @@ class Direction(enum.StrEnum):
     FILTER_GRAD = "conv_filter_grad"
 
 
-# Below this many multiplications, XLA's inlined code is done before a custom call has found its plan.
+# Below this many multiplications, XLA's inlined code ends before a custom call has found its plan.
 TINY = 6_000
 
 

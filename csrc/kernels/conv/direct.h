@@ -1,0 +1,53 @@
+// The forward direction: pixels are the rows of a product, and the microkernel reads their windows
+// where they lie. A worker keeps one block of the filter in its cache, and passes pixels by it.
+#pragma once
+
+#include "kernels/conv/source.h"
+#include "kernels/conv/windows.h"
+
+namespace jax_mkl::conv {
+
+class Direct : public Kernel {
+ public:
+  Direct(const Problem& problem, const Machine& machine, int threads);
+  void Run(const Threads& threads, const Buffers& buffers, std::byte* scratch) const override;
+
+ protected:
+  struct Task {
+    const Buffers& buffers;
+    const void* source;
+    std::byte* scratch;
+    int worker;
+    int64_t& held;  // The block that the worker has packed.
+    Windows::Sorted sorted = {};
+    std::vector<gemm::Segment> segments = {};
+    gemm::Lookahead lookahead = {};
+  };
+
+  // Sums all the chunks of one block of columns.
+  void RunColumns(Task& task, Range pixels, int64_t columns) const;
+  // Takes the finished sums of a stretch of pixels.
+  virtual void Finish(Task& task, Range pixels, const Block& block, const float* sums) const;
+
+  Problem p_;
+  Blocks blocks_;
+  int64_t stride_;  // Of the sums.
+  Source source_;
+
+ private:
+  Blocks CutFilter(const gemm::Blocking& blocking, int threads) const;
+  double Cycles(const Machine& machine) const;
+  Panels Hold(Task& task, int64_t index) const;
+  void LookAhead(Task& task, Range pass, Range pixels, int64_t index, const Block& block) const;
+  void Multiply(Task& task, Range pixels, const Block& block, const Panels& panels,
+                float* sums) const;
+
+  Windows windows_;
+  gemm::Arithmetic arithmetic_;
+  bool streams_filter_, packs_;
+  bool in_result_;  // Whether the sums are made where the result lies.
+  int64_t stretch_;
+  Region packed_, sums_;
+};
+
+}  // namespace jax_mkl::conv

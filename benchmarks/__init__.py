@@ -8,6 +8,9 @@ suspended outside its turn, so its threads cannot spin during another's. The tim
 median of the turns' medians. Everything runs once with the default allocator and once with the
 same tuned `malloc` for all. Each suite writes a Markdown table, JSON and a chart.
 
+`--isa avx2` holds the peers to AVX2, and writes `SUITE-avx2.*`. `--against PYTHON` adds the peer
+"another build", which runs our own tasks with the jax_mkl that is installed in that interpreter.
+
 Adding a suite
 --------------
 Add `benchmarks/suites/NAME.py` (names that start with `_` are not suites) and define `SUITE`:

@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from benchmarks.harness import ALLOCATORS, BenchmarkError, Harness, Settings
+from benchmarks.harness import ALLOCATORS, ISAS, BenchmarkError, Harness, Settings
 from benchmarks.report import Report
 from benchmarks.suite import Peer, Row, load_suite, suite_modules
 
@@ -22,6 +22,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--rows", nargs="+", metavar="TEXT", help="only rows whose name contains one of these")
     add("--peers", nargs="+", metavar="PEER", help="only these peers, such as: jax_mkl xla")
     add("--allocator", choices=list(ALLOCATORS), help="only this allocator (both)")
+    add("--isa", choices=list(ISAS), default=Settings.isa, help="hold peers to it (%(default)s)")
+    add("--against", metavar="PYTHON", help="has another build of jax_mkl, to time as a peer")
     add("--seconds", type=float, default=Settings.seconds, help="per row and peer (%(default)s)")
     add("--turns", type=int, default=Settings.turns, help="turns in that time (%(default)s)")
     add("--peer-python", default=sys.executable, metavar="PATH", help="has PyTorch, TensorFlow")
@@ -41,15 +43,22 @@ def _select(name: str, options: argparse.Namespace) -> tuple[str, list[Row], lis
     known = [peer.name for peer in suite.peers]
     if unknown := set(options.peers or []) - set(known):
         raise BenchmarkError(f"{name} has no peer {min(unknown)!r}; it has {', '.join(known)}")
-    return modules[name], rows, [p for p in suite.peers if p.name in (options.peers or known)]
+    peers = [p for p in suite.peers if p.name in (options.peers or known)]
+    if options.against:
+        # Next to ours, so that their turns are near each other in time.
+        peers.insert(peers.index(suite.ours) + 1 if suite.ours in peers else 0, suite.another_build)
+    return modules[name], rows, peers
 
 
 def _run(options: argparse.Namespace) -> None:
     if options.turns < 1 or not options.seconds > 0:
         raise BenchmarkError("--seconds and --turns must be positive")
-    if shutil.which(options.peer_python) is None:
-        raise BenchmarkError(f"--peer-python: cannot run {options.peer_python!r}")
-    settings = Settings(options.seconds, options.turns, options.peer_python)
+    for option, python in (("--peer-python", options.peer_python), ("--against", options.against)):
+        if python is not None and shutil.which(python) is None:
+            raise BenchmarkError(f"{option}: cannot run {python!r}")
+    settings = Settings(
+        options.seconds, options.turns, options.peer_python, options.isa, options.against
+    )
     allocators = [options.allocator] if options.allocator else list(ALLOCATORS)
     selections = {name: _select(name, options) for name in options.suites}
     for name, (module, rows, peers) in selections.items():
@@ -62,8 +71,9 @@ def _run(options: argparse.Namespace) -> None:
             raise BenchmarkError("none of the chosen peers is installed")
         report = Report(load_suite(module), harness.peers, harness.versions, settings, runs)
         print(report.markdown(), flush=True)
-        report.write(options.output, name)
-        print(f"Wrote {options.output / name}.*", file=sys.stderr)
+        stem = name if options.isa == "best" else f"{name}-{options.isa}"
+        report.write(options.output, stem)
+        print(f"Wrote {options.output / stem}.*", file=sys.stderr)
 
 
 if __name__ == "__main__":

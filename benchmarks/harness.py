@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.suite import XLA, Measurement, Peer, Results, Row, load_suite
+from benchmarks.suite import ANOTHER_BUILD, XLA, Measurement, Peer, Results, Row, load_suite
+from benchmarks.worker import installation
 
 ALLOCATORS = {
     "default": {},
@@ -24,6 +25,15 @@ ALLOCATORS = {
         "MALLOC_MMAP_MAX_": "0",
         "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
         "MALLOC_ARENA_MAX": "1",
+    },
+}
+ISAS = {
+    "best": {},
+    "avx2": {
+        "ONEDNN_MAX_CPU_ISA": "AVX2",  # our own kernels and TensorFlow follow this too
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
     },
 }
 _CPU_ONLY = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
@@ -40,6 +50,13 @@ class Settings:
     seconds: float = 0.7  # of timed calls, for each peer on each row
     turns: int = 7
     peer_python: str = sys.executable
+    isa: str = "best"
+    against: str | None = None  # the interpreter that has another build of jax_mkl
+
+    def python_for(self, peer: Peer) -> str:
+        if self.against and peer.name == ANOTHER_BUILD:
+            return self.against
+        return self.peer_python if peer.optional else sys.executable
 
 
 def check_equal(
@@ -67,23 +84,38 @@ def check_equal(
             )
 
 
+def _environment(peer: Peer, allocator: str, isa: str, folder: Path) -> dict[str, str]:
+    layers = (os.environ, _CPU_ONLY, ALLOCATORS[allocator], ISAS[isa], peer.environment)
+    environment = {name: value for layer in layers for name, value in layer.items()}
+    if flags := [layer["XLA_FLAGS"] for layer in layers if "XLA_FLAGS" in layer]:
+        environment["XLA_FLAGS"] = " ".join(flags)
+    package = Path(__file__).parent
+    root = package.parent
+    if peer.name == ANOTHER_BUILD:
+        # The repository's jax_mkl would hide the installed one, so neither the root nor the
+        # working directory may be on the path.
+        (folder / package.name).symlink_to(package)
+        root, environment["PYTHONSAFEPATH"] = folder, "1"
+    search_path = [os.environ.get("PYTHONPATH"), str(root)]
+    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))}
+
+
 class PeerProcess:
     """A `benchmarks.worker`, suspended whenever it is not answering a request."""
 
-    def __init__(self, module: str, peer: Peer, allocator: str, python: str, folder: Path) -> None:
+    def __init__(
+        self, module: str, peer: Peer, allocator: str, settings: Settings, folder: Path
+    ) -> None:
         self.peer = peer
         self.results_path = folder / f"{peer.name}.npz"
         self._log_path = folder / f"{peer.name}.log"
-        environment = {**os.environ, **_CPU_ONLY, **ALLOCATORS[allocator], **peer.environment}
-        search_path = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
         with self._log_path.open("w") as log:
             self._process = subprocess.Popen(
-                [python, "-m", "benchmarks.worker", module, peer.name],
+                [settings.python_for(peer), "-m", "benchmarks.worker", module, peer.name],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=environment,
+                env=_environment(peer, allocator, settings.isa, folder),
                 bufsize=0,
             )
 
@@ -145,13 +177,14 @@ class Harness:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             processes = []
             for peer in self.peers:
-                python = self.settings.peer_python if peer.optional else sys.executable
-                process = PeerProcess(self.module, peer, allocator, python, folder)
+                process = PeerProcess(self.module, peer, allocator, self.settings, folder)
                 stack.callback(process.close)
                 process.send("version")
                 processes.append(process)
             for process in processes:
                 if version := process.receive():
+                    if process.peer.name == ANOTHER_BUILD:
+                        version = f"another build: {version} in {self._other_build(process)}"
                     self.versions[process.peer.name] = version
                 else:
                     self.peers.remove(process.peer)
@@ -161,6 +194,16 @@ class Harness:
                         file=sys.stderr,
                     )
             yield [process for process in processes if process.peer in self.peers]
+
+    def _other_build(self, process: PeerProcess) -> str:
+        """Where its jax_mkl is. A build timed against itself would pass any comparison."""
+        folders: list[str] = process.ask("installation")
+        if shared := set(folders) & set(installation()):
+            raise BenchmarkError(
+                f"--against: {self.settings.against} has the same installation of jax_mkl as "
+                f"{sys.executable}: both import {min(shared)}"
+            )
+        return folders[0]
 
     def _prepare(self, row: Row, processes: Sequence[PeerProcess]) -> dict[str, Measurement]:
         """Warm every peer up, and check it against stock XLA or else the first to run."""

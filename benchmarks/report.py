@@ -12,11 +12,15 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import ALLOCATORS, Settings
+from benchmarks.harness import ALLOCATORS, ISAS, Settings
 from benchmarks.suite import JAX_MKL, Measurement, Peer, Results, Suite
 
 _UNITS_PER_SECOND = {"ms": 1e3, "us": 1e6}
 _SETTING_PREFIXES = ("XLA_", "JAX_MKL_", "ONEDNN_", "OMP_", "MALLOC_", "GLIBC_TUNABLES")
+_NOT_HELD = (
+    "The limit on the instruction set does not reach ONNX Runtime, nor the products that XLA hands "
+    "to YNNPACK, in our programs as in stock ones."
+)
 
 
 @dataclass(frozen=True)
@@ -77,9 +81,15 @@ class Report:
     settings: Settings
     runs: Mapping[str, Results]  # by allocator
 
+    @property
+    def _machine(self) -> str:
+        isa = self.settings.isa
+        held = "best instruction set" if isa == "best" else f"held to {isa.upper()}"
+        return f"{hardware()}; {held}"
+
     def markdown(self) -> str:
         versions = ", ".join(dict.fromkeys(self.versions.values()))
-        parts = [f"# {self.suite.title}", f"{hardware()}; {versions}."]
+        parts = [f"# {self.suite.title}", f"{self._machine}; {versions}."]
         for allocator, results in self.runs.items():
             parts += [
                 f"## {allocator.capitalize()} allocator",
@@ -96,6 +106,8 @@ class Report:
             notes = list(self.suite.notes(results)) if self.suite.notes else []
             if any(len(by_peer) == 1 for by_peer in results.values()):
                 notes.append("Results are not checked in rows that only one peer ran.")
+            if self.settings.isa != "best":
+                notes.append(_NOT_HELD)
             if notes:
                 parts.append("\n".join(f"- {note}" for note in notes))
         return "\n\n".join(parts) + "\n"
@@ -132,7 +144,7 @@ class Report:
     def as_json(self) -> dict[str, Any]:
         def run(allocator: str, results: Results) -> dict[str, Any]:
             return {
-                "environment": ALLOCATORS[allocator],
+                "environment": ALLOCATORS[allocator] | ISAS[self.settings.isa],
                 "rows": {
                     row: {peer: {"seconds": m.seconds, **asdict(m)} for peer, m in by_peer.items()}
                     for row, by_peer in results.items()
@@ -147,6 +159,7 @@ class Report:
             "title": self.suite.title,
             "date": date.today().isoformat(),
             "hardware": hardware(),
+            "isa": self.settings.isa,
             "system": " ".join([platform.system(), platform.machine(), *platform.libc_ver()]),
             "python": platform.python_version(),
             "versions": self.versions,
@@ -162,10 +175,11 @@ class Report:
 
         rows = list(next(iter(self.runs.values())))
         scale = _UNITS_PER_SECOND[self.suite.unit]
+        charted = (*(self.suite.charted or self.suite.peers), self.suite.another_build)
         figure = Figure((3.5 + 4 * len(self.runs), 1.9 + 0.36 * len(rows)), layout="constrained")
         panels = figure.subplots(1, len(self.runs), sharex=True, sharey=True, squeeze=False)[0]
         for panel, (allocator, results) in zip(panels, self.runs.items(), strict=True):
-            for style, peer in enumerate(self.suite.charted or self.suite.peers):
+            for style, peer in enumerate(charted):
                 if peer not in self.peers:
                     continue
                 ran = [row for row in rows if peer.name in results[row]]
@@ -185,7 +199,7 @@ class Report:
             panel.grid(alpha=0.3)
         panels[0].set_yticks(range(len(rows)), rows)
         panels[0].set_ylim(len(rows) - 0.5, -0.5)
-        figure.suptitle(f"{self.suite.title}\n{hardware()}", fontsize="medium")
+        figure.suptitle(f"{self.suite.title}\n{self._machine}", fontsize="medium")
         handles, labels = panels[0].get_legend_handles_labels()
         figure.legend(handles, labels, loc="outside lower center", ncols=5, frameon=False)
         figure.savefig(path, dpi=110)

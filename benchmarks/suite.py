@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,8 +22,10 @@ class Peer:
     environment: Mapping[str, str] = field(default_factory=dict)
     optional: bool = False  # runs under --peer-python, and is skipped where not installed
     narrow: bool = False  # in a narrower type: only its first result is checked, loosely
+    counted: bool = False  # is asked for its task's `multiplications`
 
 
+ANOTHER_BUILD = "against"  # the name of the peer that --against adds
 _ONEDNN_FLAGS = "--xla_cpu_use_onednn=true --xla_cpu_experimental_onednn_custom_call=true"
 
 JAX_MKL = Peer("jax_mkl", "jax_mkl", "jax_mkl", "jax_mkl")
@@ -44,6 +46,7 @@ class Task:
     detail: str = ""  # which spelling or route this is
     compile_seconds: float | None = None
     calls: int = 1  # a run that repeats the work is reported per repetition
+    multiplications: Callable[[], Mapping[str, int]] | None = None  # by whose kernel does them
 
 
 class Row(Protocol):
@@ -66,6 +69,7 @@ class Measurement:
     compile_seconds: float | None = None
     peak_bytes: int | None = None  # resident memory above the inputs and the compiled program
     checked_against: str | None = None
+    multiplications: Mapping[str, int] | None = None
 
     @property
     def seconds(self) -> float:
@@ -89,6 +93,11 @@ class Suite:
     notes: Callable[[Results], Sequence[str]] | None = None  # lines to print under the table
     ours: Peer = JAX_MKL  # whose time the others' are divided by
     charted: Sequence[Peer] | None = None  # where all of them would crowd the chart
+
+    @property
+    def another_build(self) -> Peer:
+        """Runs our tasks with another jax_mkl. Counting would read internals that it may lack."""
+        return replace(self.ours, name=ANOTHER_BUILD, label="another build", counted=False)
 
 
 def suite_modules() -> dict[str, str]:

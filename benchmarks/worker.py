@@ -50,6 +50,12 @@ def _reset_peak_memory() -> int | None:
     return _memory_bytes("VmRSS")
 
 
+def installation() -> list[str]:
+    """The folders that this process would import jax_mkl and its extension from."""
+    specs = map(importlib.util.find_spec, ("jax_mkl", "jax_mkl_native"))
+    return [str(Path(spec.origin).resolve().parent) for spec in specs if spec and spec.origin]
+
+
 class Worker:
     """Each public method is a request."""
 
@@ -57,7 +63,11 @@ class Worker:
 
     def __init__(self, suite_module: str, peer_name: str) -> None:
         self.suite = load_suite(suite_module)
-        self.peer = next(peer for peer in self.suite.peers if peer.name == peer_name)
+        peers = (*self.suite.peers, self.suite.another_build)
+        self.peer = next(peer for peer in peers if peer.name == peer_name)
+
+    def installation(self) -> list[str]:
+        return installation()
 
     def version(self) -> str | None:
         if self.peer.optional and importlib.util.find_spec(self.peer.module) is None:
@@ -90,6 +100,7 @@ class Worker:
             "detail": task.detail,
             "compile_seconds": task.compile_seconds,
             "peak_bytes": peak_bytes,
+            "multiplications": task.multiplications() if self.peer.counted else None,
         }
 
     def turn(self, seconds: float) -> float:

@@ -1,14 +1,21 @@
 """The benchmark harness catches wrong results and gets its arithmetic right."""
 
 import json
+import sys
+import sysconfig
 import textwrap
 
+import jax
 import numpy as np
 import pytest
 
-from benchmarks.harness import BenchmarkError, Harness, Settings, check_equal
+import jax_mkl
+from benchmarks import __main__ as command_line
+from benchmarks.harness import ISAS, BenchmarkError, Harness, Settings, check_equal
 from benchmarks.report import Report, speedups
 from benchmarks.suite import JAX_MKL, PYTORCH, XLA, Measurement, Suite, load_suite, suite_modules
+from benchmarks.suites import convolution_sweep, models
+from benchmarks.suites._models.counting import multiplications_by_owner
 
 EXPECTED = np.array([100, 1, 0, -np.inf, np.nan], np.float32)
 
@@ -142,3 +149,113 @@ def test_peers_are_checked_and_timed_and_an_absent_one_is_skipped(measure, capsy
 def test_a_wrong_or_failing_peer_stops_the_run(measure, row, message):
     with pytest.raises(BenchmarkError, match=message):
         measure(row)
+
+
+PROBE_SUITE = """
+    import os
+
+    import numpy as np
+
+    from benchmarks.suite import Peer, Suite, Task
+
+    class Row:
+        name, tolerance = "row", 0
+
+        def ours(self):
+            names = "ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS"
+            detail = " ".join(os.environ.get(name, "-") for name in (*names, "XLA_FLAGS"))
+            return [Task(lambda: np.arange(4), lambda y: [y], detail, multiplications=dict)]
+
+    OURS = Peer("ours", "Ours", "ours", "numpy", {"XLA_FLAGS": "--own"}, counted=True)
+    SUITE = Suite("Probe", [Row()], [OURS], ours=OURS)
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs the command line on a suite whose routes show the environment of their process."""
+    (tmp_path / "probe_suite.py").write_text(textwrap.dedent(PROBE_SUITE))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    for name in ISAS["avx2"]:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(command_line, "suite_modules", lambda: {"probe": "probe_suite"})
+    monkeypatch.setattr(Report, "draw", lambda *_: None)
+    quick = ["probe", "--allocator=default", "--seconds=0.01", "--turns=1", f"--output={tmp_path}"]
+    return lambda *options: command_line._run(command_line._parser().parse_args([*quick, *options]))
+
+
+def written_row(path):
+    return json.loads(path.read_text())["allocators"]["default"]["rows"]["row"]
+
+
+def test_isa_joins_a_peers_own_flags_and_has_its_own_files(run, tmp_path):
+    run()
+    run("--isa=avx2")
+    assert written_row(tmp_path / "probe.json")["ours"]["detail"] == "- - - --own"
+    held = written_row(tmp_path / "probe-avx2.json")["ours"]["detail"]
+    assert held == "AVX2 avx2 AVX2 --xla_cpu_max_isa=AVX2 --own"
+    assert "held to AVX2" in (tmp_path / "probe-avx2.md").read_text()
+    assert "held to" not in (tmp_path / "probe.md").read_text()
+
+
+def test_the_repository_does_not_hide_the_other_build(run, tmp_path):
+    site = tmp_path / "site"
+    for package in ("jax_mkl", "jax_mkl_native"):
+        (site / package).mkdir(parents=True)
+        (site / package / "__init__.py").touch()
+    # As with an installed wheel, the packages come last on the path, and no import hook finds them.
+    python = tmp_path / "python"
+    path = f"$PYTHONPATH:{site}:{sysconfig.get_path('platlib')}"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="{path}" exec "{sys.executable}" -S "$@"\n')
+    python.chmod(0o755)
+    run(f"--against={python}")
+    assert str(site.resolve() / "jax_mkl") in (tmp_path / "probe.md").read_text()
+    row = written_row(tmp_path / "probe.json")
+    assert row["against"]["checked_against"] == "ours"
+    assert (row["ours"]["multiplications"], row["against"]["multiplications"]) == ({}, None)
+
+
+@pytest.mark.parametrize(
+    ("python", "message"),
+    [(sys.executable, "same installation"), ("no_such_python", "cannot run")],
+    ids=["same", "missing"],
+)
+def test_against_refuses(run, python, message):
+    with pytest.raises(BenchmarkError, match=f"--against: .*{message}"):
+        run(f"--against={python}")
+
+
+@pytest.mark.parametrize("backend", ["onednn", "native", "xla"])
+def test_multiplications_are_counted_in_each_direction_by_owner(backend):
+    def loss(x, w, head):
+        y = jax.lax.conv_general_dilated(x, w, (2, 2), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+        return (y.mean((1, 2)) @ head).sum()
+
+    arrays = [np.ones(shape, np.float32) for shape in [(2, 8, 8, 16), (3, 3, 16, 32), (32, 5)]]
+    with jax_mkl.backend(backend):
+        step = jax.value_and_grad(jax_mkl.accelerate(loss), (0, 1, 2))
+        counts = multiplications_by_owner(step, *arrays)
+    expected = {"onednn": 0, "native": 0, "xla": 3 * 2 * 32 * 5}
+    expected[backend] += 3 * (2 * 4 * 4) * (3 * 3 * 16 * 32)
+    assert counts == expected
+
+
+def timed(**seconds):
+    return {peer: Measurement([value]) for peer, value in seconds.items()}
+
+
+def test_models_notes_give_autocasts_ratio_and_onednns_share():
+    results = {"a": timed(bfloat16=1, autocast=8, accelerate=3), "b": timed(bfloat16=2, autocast=1)}
+    results["a"]["accelerate"].multiplications = {"onednn": 1, "native": 2, "xla": 1}
+    mean, a, b, share = models.SUITE.notes(results)
+    assert "2.00x" in mean
+    assert (a, b) == ("a: 8.00x", "b: 0.50x")
+    assert share.endswith('25.0% under "auto".')
+
+
+def test_sweep_gives_the_default_no_credit_for_beating_autotuning():
+    results = {"a": timed(jax_mkl=1, autotuned=9), "b": timed(jax_mkl=4, autotuned=1)}
+    mean, worst = convolution_sweep.SUITE.notes(results)
+    assert "2.000x" in mean
+    assert worst.startswith("b: 4.00")

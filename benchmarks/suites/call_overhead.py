@@ -7,6 +7,7 @@ plan look-up and the kernel itself, so it is an upper bound on the cost above th
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,18 @@ from benchmarks.suite import JAX_MKL, XLA, Suite, Task
 from benchmarks.suites._pool import Pool
 
 _LINKS = 128
+
+
+def _any_custom_call() -> AbstractContextManager[None]:
+    """The custom call at any size, with the kernel in it that "auto" would pick."""
+    import jax_mkl
+
+    try:
+        from jax_mkl.core.backend import using
+    except ImportError:
+        # A build under --against that has no choice of kernels means just that by "onednn".
+        return jax_mkl.backend("onednn")
+    return using("any")
 
 
 @dataclass(frozen=True)
@@ -38,9 +51,7 @@ class Chain(Pool):
         return replace(super().jax_task(chain), calls=_LINKS * (2 if self.gradient else 1))
 
     def jax_mkl(self) -> list[Task]:
-        import jax_mkl
-
-        with jax_mkl.backend("onednn"):
+        with _any_custom_call():
             (task,) = super().jax_mkl()
         if task.detail != f"{task.calls} custom calls":
             raise RuntimeError(f"expected {task.calls} custom calls, but compiled {task.detail}")

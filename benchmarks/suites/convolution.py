@@ -17,6 +17,7 @@ SUITE = Suite(
         Conv((16, 2048, 64), 64, 9),
         Conv((8, 32, 32, 128), 64, 4, 2, transposed=True),
         Conv((16, 56, 56, 64), 64, 3, channels_first=True),
+        Conv((16, 56, 56, 144), 144, 3, groups=144, channels_first=True),
         Conv((16, 56, 56, 64), 64, 3, dtype="bfloat16"),
     ],
 )

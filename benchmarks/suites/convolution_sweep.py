@@ -1,19 +1,23 @@
-"""Random, realistic convolutions against stock XLA, to find where routing chooses wrongly.
+"""Random, realistic convolutions against stock XLA and autotuning, to find wrong choices.
 
 Rows are numbered, so a run can be taken in slices: `--rows '#12' '#13'` takes 120 to 139.
 """
 
 import math
 import random
+import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks import tasks
-from benchmarks.suite import JAX_MKL, XLA, Results, Suite, Task
+from benchmarks.suite import JAX_MKL, XLA, Peer, Results, Suite, Task
 from benchmarks.suites._conv import Conv
 
+AUTOTUNED = Peer("autotuned", "jax_mkl, autotune()", "autotuned", "jax_mkl")
+
 _ROWS = 300
+_WORST_ROWS = 10
 _ALLOWED_RATIO = 1.1
 # Keeps XLA's time on a row to a fraction of a second. It is far slower with groups.
 _MOST_MULTIPLICATIONS = 400_000_000
@@ -41,6 +45,12 @@ class Numbered(Conv):
         copies = [jnp.stack([a] * _REPETITIONS, dtype=self.dtype) for a in self.arrays()]
         task = tasks.jax_task(lambda *all_: jax.lax.map(lambda a: function(*a), all_), *copies)
         return replace(task, calls=_REPETITIONS)
+
+    def autotuned(self) -> list[Task]:
+        import jax_mkl
+
+        jax_mkl.autotune()
+        return self.jax_mkl()
 
 
 def _kinds(pick: Callable[..., int]) -> Iterator[Conv]:
@@ -108,16 +118,43 @@ def _rows() -> Iterator[Numbered]:
         yield Numbered(**{**vars(conv), **variant}, number=number)
 
 
-def _notes(results: Results) -> list[str]:
+def _against_xla(results: Results) -> list[str]:
     both = {name: row for name, row in results.items() if {"jax_mkl", "xla"} <= set(row)}
     slow = [
         f"{name}: {row['jax_mkl'].seconds / row['xla'].seconds:.2f} times XLA's time"
         for name, row in both.items()
         if row["jax_mkl"].seconds > _ALLOWED_RATIO * row["xla"].seconds
     ]
-    return [f"{len(slow)} of {len(both)} rows took over {_ALLOWED_RATIO} times XLA's time.", *slow]
+    summary = f"{len(slow)} of {len(both)} rows took over {_ALLOWED_RATIO} times XLA's time."
+    return [summary, *slow] if both else []
+
+
+def _against_autotuning(results: Results) -> list[str]:
+    # The default is among the candidates, so a row that autotuning slows counts as 1.
+    ratios = {
+        name: max(row[JAX_MKL.name].seconds / row[AUTOTUNED.name].seconds, 1)
+        for name, row in results.items()
+        if {JAX_MKL.name, AUTOTUNED.name} <= set(row)
+    }
+    if not ratios:
+        return []
+    mean = statistics.geometric_mean(ratios.values())
+    worst = sorted(ratios, key=ratios.__getitem__, reverse=True)[:_WORST_ROWS]
+    return [
+        f"The default's time over the better of it and the autotuned: {mean:.3f}x, as the "
+        f"geometric mean of {len(ratios)} rows.",
+        *(f"{name}: {ratios[name]:.2f} times the autotuned" for name in worst if ratios[name] > 1),
+    ]
+
+
+def _notes(results: Results) -> list[str]:
+    return [*_against_xla(results), *_against_autotuning(results)]
 
 
 SUITE = Suite(
-    "Random convolutions (window/stride)", list(_rows()), (JAX_MKL, XLA), "us", notes=_notes
+    "Random convolutions (window/stride)",
+    list(_rows()),
+    (JAX_MKL, AUTOTUNED, XLA),
+    "us",
+    notes=_notes,
 )

@@ -1,25 +1,48 @@
 """Whole networks: the loss, the gradients and the running statistics of one batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from benchmarks.suite import JAX_MKL, PYTORCH, TENSORFLOW, XLA, XLA_ONEDNN, Peer, Suite, Task
+from benchmarks.report import speedups
+from benchmarks.suite import (
+    JAX_MKL,
+    PYTORCH,
+    TENSORFLOW,
+    XLA,
+    XLA_ONEDNN,
+    Peer,
+    Results,
+    Suite,
+    Task,
+)
 from benchmarks.suites._models import networks
 from benchmarks.suites._models.layers import Initialiser, Network
 from benchmarks.tasks import jax_task, random_array, tensorflow_task
 
-ACCELERATE = Peer("accelerate", "Flax, accelerate()", "accelerate", "jax_mkl")
+ACCELERATE = Peer("accelerate", "Flax, accelerate()", "accelerate", "jax_mkl", counted=True)
+ONEDNN, NATIVE = (
+    replace(
+        ACCELERATE,
+        name=name,
+        label=f'Flax, accelerate(), "{name}"',
+        environment={"JAX_MKL_BACKEND": name},
+    )
+    for name in ("onednn", "native")
+)
 WINOGRAD = Peer("winograd", "Flax, accelerate(), Winograd", "winograd", "jax_mkl")
 KEPT = Peer("kept", "Flax, accelerate(), keep_freed_memory()", "kept", "jax_mkl")
-BFLOAT16 = Peer("bfloat16", "Flax, accelerate(), bfloat16", "bfloat16", "jax_mkl", narrow=True)
+BFLOAT16 = Peer(
+    "bfloat16", "Flax, accelerate(), bfloat16", "bfloat16", "jax_mkl", narrow=True, counted=True
+)
 ENABLE = Peer("enable", "Flax, enable()", "enable", "jax_mkl")
 EQUINOX = Peer("equinox", "Equinox, accelerate()", "equinox", "jax_mkl")
 OUR_OPS = replace(JAX_MKL, label="jax_mkl's ops")
 TORCH_COMPILE = Peer("torch_compile", "torch.compile", "torch_compile", "torch", optional=True)
+AUTOCAST = Peer("autocast", "PyTorch, autocast", "autocast", "torch", optional=True, narrow=True)
 
 
 def _unchanged(value: Any) -> Any:
@@ -128,6 +151,11 @@ class Model:
 
         return [Task(step, export, "channels-last")]
 
+    def autocast(self) -> list[Task]:
+        import torch
+
+        return self.pytorch(torch.autocast("cpu", torch.bfloat16))
+
     def torch_compile(self) -> list[Task]:
         import torch
 
@@ -177,8 +205,37 @@ class Model:
             (value, _), gradients = jax.device_get(result)
             return _export(value, as_weights(gradients))
 
-        task = jax_task(jax.value_and_grad(loss, has_aux=True), *arguments, self.labels)
-        return [replace(task, export=export)]
+        def multiplications() -> dict[str, int]:
+            from benchmarks.suites._models.counting import multiplications_by_owner
+
+            return multiplications_by_owner(step, *arguments, self.labels)
+
+        step = jax.value_and_grad(loss, has_aux=True)
+        task = jax_task(step, *arguments, self.labels)
+        return [replace(task, export=export, multiplications=multiplications)]
+
+
+def _against_autocast(results: Results) -> Iterator[str]:
+    if ratios := speedups(results, BFLOAT16).get(AUTOCAST.name):
+        mean = ratios.geometric_mean
+        yield f"Autocast's time over ours in bfloat16: {mean:.2f}x, as the geometric mean."
+        yield from (f"{row}: {ratio:.2f}x" for row, ratio in ratios.by_row.items())
+
+
+def _shares(results: Results) -> Iterator[str]:
+    titles = {ACCELERATE.name: '"auto"', BFLOAT16.name: '"auto" in bfloat16'}
+    for row, by_peer in results.items():
+        shares = [
+            f"{counts['onednn'] / sum(counts.values()):.1%} under " + titles.get(peer, f'"{peer}"')
+            for peer, measurement in by_peer.items()
+            if (counts := measurement.multiplications)
+        ]
+        if shares:
+            yield f"{row}: oneDNN's share of the layers' multiplications is {', '.join(shares)}."
+
+
+def _notes(results: Results) -> list[str]:
+    return [*_against_autocast(results), *_shares(results)]
 
 
 SUITE = Suite(
@@ -192,11 +249,12 @@ SUITE = Suite(
         Model("3D U-Net", networks.unet, (2, 48, 48, 48, 1), 1e-2, label_per_pixel=True),
     ],
     peers=(
-        *(ACCELERATE, WINOGRAD, KEPT, BFLOAT16, ENABLE, EQUINOX, OUR_OPS),
+        *(ACCELERATE, ONEDNN, NATIVE, WINOGRAD, KEPT, BFLOAT16, ENABLE, EQUINOX, OUR_OPS),
         # The slowest come last, so that the close rivals' turns are near each other in time.
-        *(PYTORCH, TORCH_COMPILE, TENSORFLOW, XLA, XLA_ONEDNN),
+        *(AUTOCAST, PYTORCH, TORCH_COMPILE, TENSORFLOW, XLA, XLA_ONEDNN),
     ),
     footprint=True,
+    notes=_notes,
     ours=ACCELERATE,
     charted=(ACCELERATE, WINOGRAD, XLA, PYTORCH),
 )

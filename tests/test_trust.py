@@ -127,7 +127,7 @@ def test_large_problems_are_cut_down_for_their_trials():
 
 def test_with_no_memory_for_a_trial_our_own_kernel_runs():
     printed = run_python("-c", EXPLAINED + SHORT_OF_MEMORY, JAX_MKL_ONEDNN_TRUST="trial")
-    assert re.fullmatch(r"matmul_loops:\w+ 0 0", printed.splitlines()[-1])
+    assert re.fullmatch(r"indirect_loops:\w+ 0 0", printed.splitlines()[-1])
 
 
 @as_swept

@@ -27,6 +27,20 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(got, want, rtol=0, atol=relative * scale)
 
 
+def stock_general(lhs, rhs, *, padding, dimension_numbers, lhs_dilation=None, **options):
+    """`lax.conv_general_dilated` with its padding apart, where XLA cannot read past the input."""
+    numbers = jax.lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
+    if not isinstance(padding, str):
+        edges = [(0, 0, 0)] * lhs.ndim
+        for i, axis in enumerate(numbers.lhs_spec[2:]):
+            edges[axis] = (*padding[i], lhs_dilation[i] - 1 if lhs_dilation else 0)
+        lhs, padding = jax.lax.pad(lhs, jnp.zeros((), lhs.dtype), edges), "VALID"
+        lhs_dilation = None
+    return jax.lax.conv_general_dilated(
+        lhs, rhs, padding=padding, lhs_dilation=lhs_dilation, dimension_numbers=numbers, **options
+    )
+
+
 def stock_conv(
     x,
     w,
@@ -46,8 +60,14 @@ def stock_conv(
         (f"N{axes}C", f"{axes}IO") if data_format == "channels_last" else (f"NC{axes}", f"OI{axes}")
     )
     strides, dilation = (np.broadcast_to(n, len(axes)).tolist() for n in (strides, dilation))
-    y = jax.lax.conv_general_dilated(
-        x, w, strides, padding, None, dilation, (*layouts, layouts[0]), groups
+    y = stock_general(
+        x,
+        w,
+        window_strides=strides,
+        padding=padding,
+        rhs_dilation=dilation,
+        dimension_numbers=(*layouts, layouts[0]),
+        feature_group_count=groups,
     )
     y = y + bias + residual
     return getattr(jax.nn, activation)(y) if activation else y

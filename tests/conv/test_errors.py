@@ -143,7 +143,7 @@ def test_a_direct_call_runs():
         ("conv", [X, W], [DY], {"strides": [0, 1]}, "strides"),
         ("conv", [X, W], [DY], {"window": [1] * 4}, "at most 3"),
         ("conv", [X, W], [DY], {"padding_low": [2**62, 1]}, "padding_low"),
-        ("conv", [X, W], [DY], {"method": 4}, "method"),
+        ("conv", [X, W], [DY], {"method": 5}, "method"),
         ("conv", [X, W], [DY], {"groups": None}, "groups is missing"),
         ("conv_input_grad", [X, W], [DY], {}, "channels"),
         ("conv_input_grad", [DY, W], [ones(2, 8, 7, 6)], {}, "another size"),

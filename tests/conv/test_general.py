@@ -14,7 +14,7 @@ import jax_mkl
 from jax_mkl.core.routing import Declined, Route
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.general import recognize
-from tests.conv.oracle import assert_close, random, with_gradients
+from tests.conv.oracle import assert_close, random, stock_general, with_gradients
 from tests.libraries import library
 from tests.support import custom_calls, run
 
@@ -56,7 +56,7 @@ def equations(draw):
 def test_any_dimension_numbers_agree_with_lax(equation):
     lhs, rhs, options = equation
     ours = with_gradients(partial(jax_mkl.conv_general_dilated, **options))
-    stock = with_gradients(partial(lax.conv_general_dilated, **options))
+    stock = with_gradients(partial(stock_general, **options))
     with jax_mkl.backend("native"):
         assert_close(run(ours, lhs, rhs), jax.jit(stock)(lhs, rhs))
 

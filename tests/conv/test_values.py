@@ -21,7 +21,7 @@ from tests.conv.oracle import (
     stock_conv,
     with_gradients,
 )
-from tests.support import custom_calls, run
+from tests.support import run
 
 ACTIVATIONS = {
     "relu": jax.nn.relu,
@@ -99,7 +99,7 @@ def test_corners(backend, name):
     assert_close(run(function, *arrays), CORNERS[name].expected(*arrays))
 
 
-def test_few_outputs_swap_roles_and_keep_their_epilogue(native):
+def test_few_outputs_are_scattered_and_keep_their_epilogue():
     case = CORNERS["few outputs"]
     x, w, residual = case.arrays()
 
@@ -109,8 +109,21 @@ def test_few_outputs_swap_roles_and_keep_their_epilogue(native):
         )
 
     operands = x, w, random(3), residual
-    assert custom_calls(layer(jax_mkl.conv), *operands).count("conv_input_grad") == 2
-    assert_close(run(layer(jax_mkl.conv), *operands), jax.jit(layer(stock_conv))(*operands))
+    with forced("reversed"):
+        assert jax_mkl.explain(layer(jax_mkl.conv), *operands)[0].kernel.startswith("scatter")
+        assert_close(run(layer(jax_mkl.conv), *operands), jax.jit(layer(stock_conv))(*operands))
+
+
+@pytest.mark.parametrize("padding", [(-1, 1), (-2, 2), (3, 0)])
+@pytest.mark.parametrize("name", ["auto", "xla", "native"])
+def test_an_axis_that_is_cropped_at_one_end_and_padded_at_the_other(name, padding):
+    # Stock XLA reads past the input here. With (3, 0) it is the input's gradient that is cropped.
+    for inputs, outputs in [(4, 1), (1, 4), (16, 16)]:
+        case = Case(2, (7,), (2,), inputs, outputs, 1, (1,), (1,), (padding,), "float32")
+        x, w, _ = case.arrays()
+        with jax_mkl.backend(name):
+            found = jax.jit(with_gradients(partial(jax_mkl.conv, **case.options)))(x, w)
+        assert_close(found, case.expected(x, w, random(case.shapes[2], 9)))
 
 
 def test_an_empty_sum_still_has_its_epilogue_and_bias_gradient(backend):

@@ -1,7 +1,7 @@
 """Each direction in plain lax: its meaning, and its fallback."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -127,6 +127,32 @@ def _options(x: jax.Array, geometry: Geometry) -> dict[str, Any]:
     return {"precision": geometry.precision, "preferred_element_type": sum_type(x.dtype)}
 
 
+def _convolve(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int] | None = None,
+    *,
+    dimension_numbers: lax.ConvDimensionNumbers,
+    **options: Any,
+) -> jax.Array:
+    """``lax.conv_general_dilated``, kept from a fault of XLA's.
+
+    Where an axis is cropped at its start and padded at its end, XLA reads past the input. The
+    input's gradient has such an axis if the forward padding is as long as the window.
+    """
+    if any(not jax.export.is_symbolic_dim(low) and low < 0 for low, _ in padding):
+        edges = [(0, 0, 0)] * lhs.ndim
+        for i, axis in enumerate(dimension_numbers.lhs_spec[2:]):
+            edges[axis] = (*padding[i], lhs_dilation[i] - 1 if lhs_dilation else 0)
+        lhs = lax.pad(lhs, jnp.zeros((), lhs.dtype), edges)
+        padding, lhs_dilation = [(0, 0)] * len(padding), None
+    return lax.conv_general_dilated(
+        lhs, rhs, strides, padding, lhs_dilation, dimension_numbers=dimension_numbers, **options
+    )
+
+
 def _is_matmul(geometry: Geometry) -> bool:
     return geometry.rank == 0 and geometry.groups == 1 and not geometry.filter_first
 
@@ -135,7 +161,7 @@ def _forward(x: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
     if _is_matmul(geometry):
         return jnp.tensordot(x, w, 1, **_options(x, geometry))
     window, (activations, weights) = geometry.window, _specs(geometry)
-    y = lax.conv_general_dilated(
+    y = _convolve(
         _stock_layout(x, geometry),
         w,
         window.strides,
@@ -169,7 +195,7 @@ def _input_grad(dy: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
         )
     ]
     # The very convolution that lax's transpose rule emits, so that XLA compiles it the same way.
-    dx = lax.conv_general_dilated(
+    dx = _convolve(
         _stock_layout(dy, geometry),
         lax.rev(move_groups(w, geometry.groups, *weights[:2]), weights[2:]),
         (1,) * geometry.rank,
@@ -190,7 +216,7 @@ def _filter_grad(x: jax.Array, dy: jax.Array, geometry: Geometry) -> jax.Array:
     window = geometry.window
     activations, weights = map(swapped, _specs(geometry))
     axes = zip(window.padding, window.slack(geometry.input_spatial), window.strides, strict=True)
-    return lax.conv_general_dilated(
+    return _convolve(
         _stock_layout(x, geometry),
         _stock_layout(dy, geometry),
         window.dilation,

@@ -185,8 +185,9 @@ def test_the_longest_share_is_within_15_percent_of_an_even_one(kind, machine):
     )
 
 
+# Packed weights are left out: they take Winograd's algorithm only with tiles for every thread.
 @each_server
-@each_kind
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "packed_conv"])
 def test_the_kernel_does_not_depend_on_the_threads(kind, machine):
     alone = {case: outline(kind, case, machine, 1)["kernel"] for case in layers_for(kind)}
     if kind.startswith("winograd"):

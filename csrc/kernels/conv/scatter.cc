@@ -30,23 +30,24 @@ Problem Folded(Problem p, int first) {
 class Scatter final : public Direct {
  public:
   Scatter(const Problem& p, int first, const Machine& machine, int threads)
-      : Direct(Folded(p, first), machine, threads),
-        back_(Spreading(p, first)),
-        spreading_(back_),
-        outer_(*std::find_if_not(back_.axes.begin(), back_.axes.end() - 1,
-                                 std::mem_fn(&Axis::trivial))),
-        slice_(back_.input_size() / p.batch / outer_.input) {
-    const int64_t overlap = std::max<int64_t>(outer_.extent() - outer_.stride, 0);
+      : Direct(Folded(p, first), machine, threads), back_(Spreading(p, first)), spreading_(back_) {
+    const Axis& outer =
+        *std::find_if_not(back_.axes.begin(), back_.axes.end() - 1, std::mem_fn(&Axis::trivial));
+    const int64_t slice = back_.input_pixels() / outer.input;
+    // Bands that end where a stride does overlap least, but there may be too few to share evenly.
+    unit_ = p.batch * outer.input / outer.stride >= 8 * threads ? outer.stride * slice : 1;
+    const int64_t overlap = std::max<int64_t>(outer.extent() - outer.stride, 0) * slice;
     // A band makes up for its overlap, and for packing the filter if that has several blocks.
     const int64_t repaying =
-        (blocks_.count() > 1) * CeilDiv(512 * outer_.input, back_.output_pixels());
-    const int64_t slices = p.batch * outer_.input,
-                  fitting = gemm::Blocking(machine).stream_size / slice_;
-    band_ = std::clamp<int64_t>(std::max({fitting, 16 * overlap, repaying}), 1, slices);
-    result_ = ReserveFloats((p.dtype != DType::kF32) * band_ * slice_, threads);
+        (blocks_.count() > 1) * 512 * CeilDiv(back_.input_pixels(), back_.output_pixels());
+    const int64_t fitting = gemm::Blocking(machine).stream_size / p.output_channels();
+    band_ = RoundUp(std::clamp<int64_t>(std::max({fitting, 16 * overlap, repaying}), 1, p.pixels()),
+                    unit_);
+    result_ = ReserveFloats((p.dtype != DType::kF32) * band_ * p.output_channels(), threads);
 
     outline_.name = OwnName(first > 0 ? "row_scatter" : "scatter", machine);
-    outline_.schedule = {std::array<int64_t, 1>{1}, slices, threads, 1.0 * band_};
+    outline_.schedule = {std::array<int64_t, 1>{1}, CeilDiv(p.pixels(), unit_), threads,
+                         1.0 * band_ / unit_};
     const int64_t joined = p.groups == 1 && p.axes[2].dilation == 1 ? p.axes[2].taps : 1;
     const double adding =
         back_.taps() / joined * (6 + 3.0 * CeilDiv(joined * p.outputs, machine.lanes()));
@@ -61,8 +62,11 @@ class Scatter final : public Direct {
     const int64_t channels = back_.input_channels();
     std::vector<int64_t> held(threads.count(), -1);
     ForPieces(threads, [&](const gemm::Schedule::Piece& piece, int worker) {
-      for (const Range slices : Pieces(piece.range, band_)) {
-        const Range owned{slices.begin * slice_, slices.end * slice_}, reaching = Reaching(slices);
+      const Range all{piece.range.begin * unit_,
+                      std::min(piece.range.end * unit_, back_.batch * back_.input_pixels())};
+      for (const Range pixels : Pieces(all, band_, unit_)) {
+        const Range owned{pixels.begin * channels, pixels.end * channels};
+        const Range reaching{FirstFrom(pixels.begin, true), FirstFrom(pixels.end - 1, false, 1)};
         float* sums = p_.dtype == DType::kF32 ? static_cast<float*>(buffers.result) + owned.begin
                                               : result_.in(scratch, worker);
         std::fill_n(sums, owned.size(), 0.0f);
@@ -71,9 +75,8 @@ class Scatter final : public Direct {
           RunColumns(band, reaching, i);
         }
         if (epilogue.trivial()) continue;
-        gemm::Finish(
-            epilogue,
-            {sums, channels, owned.size() / channels, {0, channels}, owned.begin, channels});
+        gemm::Finish(epilogue,
+                     {sums, channels, pixels.size(), {0, channels}, owned.begin, channels});
       }
     });
   }
@@ -84,14 +87,20 @@ class Scatter final : public Direct {
     Range elements;  // Of the result.
   };
 
-  // The pixels of the products that reach some slices of the result, which count over the batch.
-  Range Reaching(Range slices) const {
-    const auto first_from = [&](int64_t slice, int64_t shift) {
-      const int64_t start = std::max<int64_t>(slice % outer_.input + shift + outer_.padding, 0);
-      const int64_t at = std::min(CeilDiv(start, outer_.stride), outer_.output);
-      return (slice / outer_.input * outer_.output + at) * (back_.output_pixels() / outer_.output);
-    };
-    return {first_from(slices.begin, 1 - outer_.extent()), first_from(slices.end - 1, 1)};
+  // The first pixel of the products whose first tap, or last, lands on or after a pixel of the
+  // result, once that is moved along its row by `shift`. Pixels count over the batch.
+  int64_t FirstFrom(int64_t pixel, bool last_tap, int64_t shift = 0) const {
+    int64_t scale = back_.input_pixels(), found = pixel / scale;
+    bool level = true;  // With the pixel, along the axes so far.
+    for (const Axis& axis : back_.axes) {
+      scale /= axis.input;
+      const int64_t start = pixel / scale % axis.input + (&axis == &back_.axes[2]) * shift +
+                            axis.padding - last_tap * (axis.extent() - 1);
+      const int64_t at = level * CountBelow(start, 0, axis.stride, axis.output);
+      level &= at * axis.stride == start && at < axis.output;
+      found = found * axis.output + at;
+    }
+    return found;
   }
 
   void Finish(Task& task, Range pixels, const Block& block, const float* products) const override {
@@ -114,8 +123,7 @@ class Scatter final : public Direct {
 
   Problem back_;
   Windows spreading_;
-  Axis outer_;  // Bands are slices along this axis.
-  int64_t slice_, band_;
+  int64_t unit_, band_;  // In pixels of the result.
   Region result_;
 };
 

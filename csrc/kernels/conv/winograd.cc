@@ -27,7 +27,11 @@ class WinogradForward final : public Kernel {
     const gemm::Blocking blocking(machine);
     const int64_t per_point = blocking.block_size / tiles_.points(),
                   terms = p.axes[0].taps * p.inputs;
-    const int64_t width = kWidestWinogradBlock / (per_point < 32 * kWidestWinogradBlock ? 2 : 1);
+    int64_t width = kWidestWinogradBlock / (per_point < 32 * kWidestWinogradBlock ? 2 : 1);
+    // A few tiles are shared evenly only if narrow blocks multiply them.
+    while (width > kLineColumns && tiles_.count() * CeilDiv(p.outputs, width) < 8 * threads) {
+      width /= 2;
+    }
     const Pieces columns({0, p.outputs}, width, kLineColumns);
     // With the filter shared, a task transforms each patch once: there is one chunk or one block.
     const int64_t most_terms =

@@ -67,10 +67,8 @@ inline double ProductCycles(const Machine& machine, Shape shape, double steps, d
   const int most = MostRows(machine.isa, CeilDiv(vectors, panels), shape.transposed);
   const int64_t tiles = CeilDiv(shape.rows, most);
   const double rows = 1.0 * shape.rows / tiles, width = 1.0 * vectors / panels;
-  // A cycle has two multiplications, and two loads unless they are of a whole line. A sum takes
-  // four.
-  const double load = machine.lanes() == kLineColumns ? 0.95 : 0.6;
-  const double step = std::max({rows * width / 2, (rows + width) * load, 4.0});
+  // A cycle has two multiplications and nearly two loads, and a sum takes four cycles.
+  const double step = std::max({rows * width / 2, (rows + width) * 0.6, 4.0});
   return tiles * panels * (steps * step + 4 * segments + rows * width + 25);
 }
 

@@ -27,6 +27,11 @@ struct Floats {
   static JAX_MKL_INLINE F32 Add(F32 sum, F32 a, F32 b) { return AddProduct(sum, a, b); }
 };
 
+// Where a value of A meets only one vector, AVX-512 loads it within the multiplication.
+struct NarrowFloats : Floats {
+  static JAX_MKL_INLINE F32 Add(F32 sum, F32 a, F32 b) { return sum + a * b; }
+};
+
 // Without VNNI, the instruction that multiplies bytes saturates. So they are widened to 16 bits.
 struct Bytes {
   static constexpr Arithmetic kArithmetic = Arithmetic::kBytes;
@@ -117,7 +122,9 @@ void Microkernel(const Product& product, int64_t row, int64_t column) {
     };
     int64_t left = segment.steps;
     // Whole tiles do nearly all the work, so only they are worth the code of an unrolled loop.
-    if constexpr (kRows == MostRows(kIsa, kVectors, kTransposed, Kind::kArithmetic)) {
+    // Widened bytes have no registers to spare for one.
+    if constexpr (Kind::kArithmetic != Arithmetic::kBytes &&
+                  kRows == MostRows(kIsa, kVectors, kTransposed, Kind::kArithmetic)) {
       for (; left >= 4; left -= 4) {
         if ((wait -= 4 * kStepWork) < 0) [[unlikely]]
           wait += product.lookahead.Fetch();
@@ -161,7 +168,9 @@ void Microkernel(const Product& product, int64_t row, int64_t column) {
 template <class Kind, bool kTransposed, int kRows, int kVectors>
 constexpr auto MicrokernelUpTo() {
   constexpr int kMost = MostRows(kIsa, kVectors, kTransposed, Kind::kArithmetic);
-  return &Microkernel<Kind, kTransposed, std::min(kRows, kMost), kVectors>;
+  constexpr bool kNarrow = std::is_same_v<Kind, Floats> && kIsa == Isa::kAvx512 && kVectors == 1;
+  return &Microkernel<std::conditional_t<kNarrow, NarrowFloats, Kind>, kTransposed,
+                      std::min(kRows, kMost), kVectors>;
 }
 
 // The rows of A stay in the first-level cache while the panels of B pass them.

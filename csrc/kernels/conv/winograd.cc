@@ -41,7 +41,7 @@ class WinogradForward final : public Kernel {
         p.packed ||
         ((columns.count == 1 ||
           (terms <= most_terms && tiles_.count() >= 2 * kTileRows * threads)) &&
-         tiles_.points() * terms * channels <= kMostSharedFloats && tiles_.count() >= channels);
+         tiles_.points() * terms * channels <= kMostSharedFloats && tiles_.count() >= 2 * channels);
     const int64_t depth = p.packed         ? terms
                           : shares_filter_ ? most_terms
                                            : std::min<int64_t>(per_point / width, 64);

@@ -112,19 +112,29 @@ bool Tiles::ToTiles(const Matrices& from, Range tiles, Range channels,
   alignas(kCacheLineBytes) float sums[(16 + 1) * kWidestWinogradBlock];
   int64_t steps[16], offsets[16], kept[16];
   for (int i = 0; i < members; ++i) steps[i] = i / side_ * tiled_.size[2] + i % side_;
+  int64_t in_result[16];
+  for (int i = 0; i < members; ++i) in_result[i] = steps[i] * p_.outputs * kStepBytes;
+  const bool plain = epilogue.trivial() && channels.size() % kLineColumns == 0;
   bool finite = true;
   ForSquares(tiled_, tiles, 0, [&](int64_t row, int64_t first, const int64_t* pixels) {
+    const auto transform_to = [&](const Square& to) {
+      finite &=
+          transform(from.data + row * from.row_stride, from.point_stride, channels.size(), to);
+    };
+    const int64_t start = first * p_.outputs + channels.begin, ahead = side_ * p_.outputs;
+    if (plain && !pixels) {
+      return transform_to(
+          {Advance(epilogue.result, start * kStepBytes), in_result, ahead * kStepBytes});
+    }
     int64_t count = 0;
     for (int i = 0; i < members; ++i) {
       const bool inside = !pixels || pixels[i] != kOutside;
       offsets[i] = (inside ? count : 16) * kWidestWinogradBlock * kStepBytes;
       if (inside) kept[count++] = steps[i];
     }
-    finite &= transform(from.data + row * from.row_stride, from.point_stride, channels.size(),
-                        {sums, offsets});
+    transform_to({sums, offsets});
     gemm::Finish(epilogue,
-                 {sums, kWidestWinogradBlock, count, channels, first * p_.outputs + channels.begin,
-                  p_.outputs, kept, side_ * p_.outputs});
+                 {sums, kWidestWinogradBlock, count, channels, start, p_.outputs, kept, ahead});
   });
   return finite;
 }

@@ -140,6 +140,7 @@ bool FromPoints(const float* from, int64_t stride, int64_t channels, const Squar
         Transform(),
         [&](int index, F32 value) JAX_MKL_INLINE_LAMBDA {
           if (kTo == 2) poison += value * 0.0f;
+          Prefetch(MemberOf(to, index, at), to.ahead);
           Store(MemberOf(to, index, at), value);
         });
   }

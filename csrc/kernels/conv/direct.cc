@@ -59,7 +59,7 @@ Direct::Direct(const Problem& given, const Machine& machine, int threads)
   const int64_t per_pixel = columns + std::min(inputs, largest.rows() * largest.groups.size());
   // Each class needs enough pixels for its tiles. With only one, the sums can stay in the first
   // cache.
-  const int64_t classes = windows_.Classes(0) * windows_.Classes(1) * windows_.Classes(2);
+  const int64_t classes = windows_.classes();
   const int64_t fitting = (classes > 1 ? blocking.stream_size : blocking.l1_size) / per_pixel;
   stretch_ = RoundUp(std::min(std::max(fitting, 12 * classes), kPassPixels), kRowMultiple);
   in_result_ = p_.dtype == DType::kF32 && !p_.block && !p_.filter.folded && !chunked;
@@ -100,7 +100,9 @@ double Direct::Cycles(const Machine& machine) const {
   const int64_t rows = CeilDiv(std::min(stretch_, p_.pixels()), phases);
   const double product = gemm::ProductCycles(machine, {rows, p_.outputs}, taps * p_.steps(),
                                              joined ? taps / width.taps : taps);
-  return p_.pixels() * (p_.groups * product / rows + 2);
+  // Each class of pixels is a product of its own, which ends in a short tile.
+  const double classes = std::min<double>(windows_.classes() / phases, rows);
+  return p_.pixels() * (p_.groups * (product + classes * (40 + 2 * taps)) / rows + 2);
 }
 
 void Direct::Run(const Threads& threads, const Buffers& buffers, std::byte* scratch) const {

@@ -46,8 +46,18 @@ bool IsWinogradFaster(const Problem& p) {
 
 // Only oneDNN has kernels that multiply half types without widening them.
 bool SuitsHalfPrecisionUnits(const Problem& p, const Machine& machine) {
-  return machine.MultipliesNatively(p.dtype) && std::min(p.inputs, p.outputs) >= 16 &&
+  // We have a better way to fill vectors with a narrow result, but only from a window's taps.
+  const bool wide = p.inputs >= 16 && (p.outputs >= 16 || (p.pointwise() && p.forward()));
+  const bool long_sums = !p.filter_grad() || p.pixels() >= 48;
+  return machine.MultipliesNatively(p.dtype) && wide && long_sums &&
          Multiplications(p) >= 1'500'000;
+}
+
+// Our filter gradient keeps one row of the window in registers, and with so few sums each
+// multiplication waits for the one before it.
+bool HasFewSums(const Problem& p, const Machine& machine) {
+  const int64_t sums = p.inputs * p.axes[2].taps * CeilDiv(p.outputs, machine.lanes());
+  return p.filter_grad() && p.groups == 1 && sums <= 9 && p.pixels() >= 4096;
 }
 
 Planned PlanOwnKernel(const Problem& problem, const Machine& machine, int threads) {
@@ -59,12 +69,16 @@ Planned PlanOwnKernel(const Problem& problem, const Machine& machine, int thread
       {kPreferDepthwise, PlanDepthwise},
       {kPreferRowScatter, grad ? nullptr : PlanRowScatter}};
   Planned best;
+  double least = 0;
   for (const auto& [preference, plan] : planners) {
     Planned kernel = plan ? plan(p, machine, threads) : nullptr;
     if (!kernel) continue;
     if (p.preference == preference || p.inputs == 0) return kernel;
     // The estimates are rough, and the first kernel is the least often far from the best.
-    if (!best || kernel->outline().cycles < 0.85 * best->outline().cycles) best = std::move(kernel);
+    const double cycles = kernel->outline().cycles * (preference == kPreferDirect ? 0.85 : 1);
+    if (best && cycles >= least) continue;
+    best = std::move(kernel);
+    least = cycles;
   }
   return best;
 }
@@ -81,7 +95,7 @@ Planned PlanKernel(const Problem& p, const Machine& machine, const Threads& thre
   const bool free = p.preference == Preference::kNone;
   ask_onednn(p.preference == Preference::kOneDnn);
   ask_winograd(p.winograd == Winograd::kWhereItFits);
-  ask_onednn(free && SuitsHalfPrecisionUnits(p, machine));
+  ask_onednn(free && (SuitsHalfPrecisionUnits(p, machine) || HasFewSums(p, machine)));
   if (free && kernel && kernel->outline().widens) kernel = nullptr;
   if (p.preference < Preference::kFirstOwnKernel) {
     ask_winograd(p.packed ? IsSmallWinogradFaster(p, threads.count())

@@ -49,8 +49,10 @@ class Scatter final : public Direct {
     outline_.schedule = {std::array<int64_t, 1>{1}, CeilDiv(p.pixels(), unit_), threads,
                          1.0 * band_ / unit_};
     const int64_t joined = p.groups == 1 && p.axes[2].dilation == 1 ? p.axes[2].taps : 1;
+    // With one channel, each load overlaps the last store and has to wait for it.
+    const double per_vector = p.outputs * p.axes[2].spread == 1 ? 10 : 3;
     const double adding =
-        back_.taps() / joined * (6 + 3.0 * CeilDiv(joined * p.outputs, machine.lanes()));
+        back_.taps() / joined * (6 + per_vector * CeilDiv(joined * p.outputs, machine.lanes()));
     outline_.cycles +=
         back_.pixels() * (p.groups * adding + 4) + 2.0 * p.output_size() / machine.lanes();
   }

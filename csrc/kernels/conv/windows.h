@@ -38,6 +38,7 @@ class Windows {
   }
 
   int64_t Classes(int axis) const { return std::ssize(spans_[axis]); }
+  int64_t classes() const { return Classes(0) * Classes(1) * Classes(2); }
   // The share of all taps that read the input.
   double inside() const { return inside_; }
 

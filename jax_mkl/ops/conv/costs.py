@@ -65,13 +65,14 @@ def objection(work: Work) -> str | None:
         return "XLA is as fast on so few pixels"
     # Our gradients win by less than transposing a channels-first input costs.
     no_gain = work.direction is Direction.FORWARD or geometry.filter_first
-    if work.taps == 1 and work.outputs < 16 and no_gain:
+    if work.taps == 1 and work.outputs <= 2 and no_gain:
         return "XLA is as fast with so few output channels"
     expands = work.taps == 1 and work.outputs >= 32 * work.inputs
     if expands and geometry.filter_first and work.direction is Direction.FORWARD:
         return "transposing the result to channels-first takes longer than computing it"
-    # XLA has a fast path of its own for one channel, though not for channels-last images.
-    images = geometry.rank > 1 and not geometry.filter_first
-    if work.inputs == work.outputs == 1 and (work.direction is Direction.FILTER_GRAD or not images):
-        return "a single channel leaves our vectors empty"
+    single = work.inputs == work.outputs == 1
+    if single and geometry.filter_first:
+        return "XLA has a fast path for a single channel that comes first"
+    if single and work.taps > math.prod(geometry.input_spatial):
+        return "XLA is as fast with a single channel that is shorter than the window"
     return None

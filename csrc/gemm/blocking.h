@@ -11,11 +11,11 @@
 
 namespace jax_mkl::gemm {
 
-// A step along the depth of a product takes one float, or four bytes, from each row.
+// A step along the depth of a product takes one float, two bfloat16 or four bytes from each row.
 inline constexpr int64_t kStepBytes = 4;
 inline constexpr int64_t kLineColumns = kCacheLineBytes / kStepBytes;
 
-enum class Arithmetic { kFloat, kBytes, kBytesWithVnni };
+enum class Arithmetic { kFloat, kBFloat16Pairs, kBytes, kBytesWithVnni };
 
 inline Arithmetic ArithmeticOf(DType dtype, const Machine& machine) {
   if (!IsByte(dtype)) return Arithmetic::kFloat;

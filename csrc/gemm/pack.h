@@ -31,6 +31,9 @@ struct View {
   const void* array;
   int64_t offset;
   Index rows, columns;
+  // If set, each bfloat16 is packed in a pair with the one this far after it. Columns must then be
+  // contiguous.
+  int64_t twin = 0;
 };
 
 // Adds each segment of each row of a matrix to an array: `steps` floats from the column `b_row`, at
@@ -52,7 +55,7 @@ struct PackLoops {
   static void Pack(const View& from, const Factor& to);
   // `from` has rows of whole vectors, `stride` floats apart.
   static void Unpack(const float* from, int64_t stride, const View& to);
-  static void Widen(DType dtype, const void* from, int64_t count, float* to);
+  static void Widen(DType dtype, const void* from, int64_t count, float* to, int64_t twin);
   // Makes `count` rows of bytes unsigned, and fills the last step of each with `zero`.
   static void PackBytes(DType dtype, const void* from, int64_t count, int64_t length, uint8_t zero,
                         void* to);
@@ -64,8 +67,8 @@ inline void Pack(const View& from, const Factor& to) {
   JAX_MKL_DISPATCH(PackLoops, Pack)(from, to);
 }
 
-inline void Widen(DType dtype, const void* from, int64_t count, float* to) {
-  JAX_MKL_DISPATCH(PackLoops, Widen)(dtype, from, count, to);
+inline void Widen(DType dtype, const void* from, int64_t count, float* to, int64_t twin = 0) {
+  JAX_MKL_DISPATCH(PackLoops, Widen)(dtype, from, count, to, twin);
 }
 
 // A stride for rows of `columns` floats. An odd number of lines spreads them over the cache's sets.

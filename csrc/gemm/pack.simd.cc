@@ -48,6 +48,14 @@ JAX_MKL_INLINE void ForRows(const Index& rows, const Body& body) {
 
 [[gnu::noinline]] void TransposeSquare(Square& square) { Transpose(square); }
 
+// A widened bfloat16 leaves the low half of its lane free for its twin.
+template <class T>
+JAX_MKL_INLINE F32 LoadSteps(const T* from, int64_t twin, int count) {
+  const F32 values = Load(from, count);
+  if (!std::is_same_v<T, BFloat16> || !twin) return values;
+  return (F32)((U32)values | (U32)Load(from + twin, count) >> 16);
+}
+
 template <class T>
 void PackFrom(const T* from, const View view, const Factor to) {
   const auto put = [=](int64_t row, int64_t column, F32 value) JAX_MKL_INLINE_LAMBDA {
@@ -57,7 +65,7 @@ void PackFrom(const T* from, const View view, const Factor to) {
   if (view.columns.contiguous()) {
     return ForRows(view.rows, [&](int64_t row, int64_t offset) JAX_MKL_INLINE_LAMBDA {
       ForVectors(view.columns.size(), [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
-        put(row, at, Load(from + offset + at, count));
+        put(row, at, LoadSteps(from + offset + at, view.twin, count));
       });
     });
   }
@@ -138,10 +146,11 @@ void PackLoops<kTarget>::Unpack(const float* from, int64_t stride, const View& t
 }
 
 template <Isa kTarget>
-void PackLoops<kTarget>::Widen(DType dtype, const void* from, int64_t size, float* to) {
+void PackLoops<kTarget>::Widen(DType dtype, const void* from, int64_t size, float* to,
+                               int64_t twin) {
   WithFloatType(dtype, [&]<class T>(T) {
     ForVectors(size, [=](int64_t at, int count) {
-      Store(to + at, Load(static_cast<const T*>(from) + at, count), count);
+      Store(to + at, LoadSteps(static_cast<const T*>(from) + at, twin, count), count);
     });
   });
 }

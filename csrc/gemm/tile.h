@@ -56,8 +56,8 @@ struct Product {
   bool accumulates = false;
   // If set, A is transposed: its rows are neighbouring floats, and a step is this many bytes.
   int64_t transposed_step = 0;
-  const void* addend = nullptr;  // A row that is added to every row of C.
-  Arithmetic arithmetic = Arithmetic::kFloat;
+  const void* addend = nullptr;                // A row that is added to every row of C.
+  Arithmetic arithmetic = Arithmetic::kFloat;  // Pairs need a transposed A, and bytes a plain one.
 };
 
 template <Isa>

@@ -61,8 +61,14 @@ struct BytesWithVnni {
   static JAX_MKL_INLINE U32 B(uintptr_t from) { return Read<U32>(from); }
   static JAX_MKL_INLINE U32 Add(U32 sum, U32 a, U32 b) { return AddByteProducts(sum, a, b); }
 };
+
+struct BFloat16Pairs : Floats {
+  static JAX_MKL_INLINE F32 Add(F32 sum, F32 a, F32 b) { return AddPairProducts(sum, a, b); }
+};
 #else
+// No machine that runs this build asks for these.
 using BytesWithVnni = Bytes;
+using BFloat16Pairs = Floats;
 #endif
 
 // The rows of a tile in A or in C. Addresses are numbers, since the one after the last step may lie
@@ -200,6 +206,9 @@ void MultiplyTiles(const Product& product) {
 
 template <Isa kTarget>
 void TileLoops<kTarget>::Multiply(const Product& product) {
+  if (product.arithmetic == Arithmetic::kBFloat16Pairs) {
+    return MultiplyTiles<BFloat16Pairs, true>(product);
+  }
   if (product.transposed_step) return MultiplyTiles<Floats, true>(product);
   if (product.arithmetic == Arithmetic::kFloat) return MultiplyTiles<Floats, false>(product);
   if (product.arithmetic == Arithmetic::kBytes) return MultiplyTiles<Bytes, false>(product);

@@ -22,7 +22,7 @@ static_assert(kAvx10 == dnnl_cpu_isa_avx10_2 && kAvx10WithAmx == dnnl_cpu_isa_av
 constexpr bool Extends(int isa, int other) { return (isa & other) == other; }
 
 struct Features {
-  bool avx2, avx512, vnni, bfloat16, float16;
+  bool avx2, avx512, vnni, bfloat16, float16, amx;
   constexpr bool operator==(const Features&) const = default;
 };
 
@@ -30,7 +30,8 @@ constexpr Features FeaturesOf(int isa) {
   return {Extends(isa, dnnl_cpu_isa_avx2), Extends(isa, dnnl_cpu_isa_avx512_core),
           Extends(isa, dnnl_cpu_isa_avx512_core_vnni), Extends(isa, dnnl_cpu_isa_avx512_core_bf16),
           // AVX10.2 with AMX has AMX's float16, but not its bit.
-          Extends(isa, dnnl_cpu_isa_avx512_core_amx_fp16) || Extends(isa, kAvx10WithAmx)};
+          Extends(isa, dnnl_cpu_isa_avx512_core_amx_fp16) || Extends(isa, kAvx10WithAmx),
+          Extends(isa, dnnl_cpu_isa_avx512_core_amx) || Extends(isa, kAvx10WithAmx)};
 }
 
 struct KnownIsa {
@@ -40,19 +41,19 @@ struct KnownIsa {
 };
 
 constexpr KnownIsa kKnownIsas[] = {
-    {dnnl_cpu_isa_sse41, "SSE41", {0, 0, 0, 0, 0}},
-    {dnnl_cpu_isa_avx, "AVX", {0, 0, 0, 0, 0}},
-    {dnnl_cpu_isa_avx2, "AVX2", {1, 0, 0, 0, 0}},
-    {dnnl_cpu_isa_avx2_vnni, "AVX2_VNNI", {1, 0, 0, 0, 0}},
-    {dnnl_cpu_isa_avx2_vnni_2, "AVX2_VNNI_2", {1, 0, 0, 0, 0}},
-    {dnnl_cpu_isa_avx512_core, "AVX512_CORE", {1, 1, 0, 0, 0}},
-    {dnnl_cpu_isa_avx512_core_vnni, "AVX512_CORE_VNNI", {1, 1, 1, 0, 0}},
-    {dnnl_cpu_isa_avx512_core_bf16, "AVX512_CORE_BF16", {1, 1, 1, 1, 0}},
-    {dnnl_cpu_isa_avx512_core_fp16, "AVX512_CORE_FP16", {1, 1, 1, 1, 0}},
-    {dnnl_cpu_isa_avx512_core_amx, "AVX512_CORE_AMX", {1, 1, 1, 1, 0}},
-    {dnnl_cpu_isa_avx512_core_amx_fp16, "AVX512_CORE_AMX_FP16", {1, 1, 1, 1, 1}},
-    {kAvx10, "AVX10_2", {1, 1, 1, 1, 0}},
-    {kAvx10WithAmx, "AVX10_2_AMX_2", {1, 1, 1, 1, 1}},
+    {dnnl_cpu_isa_sse41, "SSE41", {0, 0, 0, 0, 0, 0}},
+    {dnnl_cpu_isa_avx, "AVX", {0, 0, 0, 0, 0, 0}},
+    {dnnl_cpu_isa_avx2, "AVX2", {1, 0, 0, 0, 0, 0}},
+    {dnnl_cpu_isa_avx2_vnni, "AVX2_VNNI", {1, 0, 0, 0, 0, 0}},
+    {dnnl_cpu_isa_avx2_vnni_2, "AVX2_VNNI_2", {1, 0, 0, 0, 0, 0}},
+    {dnnl_cpu_isa_avx512_core, "AVX512_CORE", {1, 1, 0, 0, 0, 0}},
+    {dnnl_cpu_isa_avx512_core_vnni, "AVX512_CORE_VNNI", {1, 1, 1, 0, 0, 0}},
+    {dnnl_cpu_isa_avx512_core_bf16, "AVX512_CORE_BF16", {1, 1, 1, 1, 0, 0}},
+    {dnnl_cpu_isa_avx512_core_fp16, "AVX512_CORE_FP16", {1, 1, 1, 1, 0, 0}},
+    {dnnl_cpu_isa_avx512_core_amx, "AVX512_CORE_AMX", {1, 1, 1, 1, 0, 1}},
+    {dnnl_cpu_isa_avx512_core_amx_fp16, "AVX512_CORE_AMX_FP16", {1, 1, 1, 1, 1, 1}},
+    {kAvx10, "AVX10_2", {1, 1, 1, 1, 0, 0}},
+    {kAvx10WithAmx, "AVX10_2_AMX_2", {1, 1, 1, 1, 1, 1}},
 };
 // No one machine can test the masks, so the compiler does, against the header in use.
 static_assert(std::ranges::all_of(kKnownIsas, [](const KnownIsa& isa) {
@@ -86,7 +87,7 @@ Machine ReadMachine() {
     l1 = int64_t{first} << 10;
     l2 = int64_t{second} << 10;
   }
-  return {IsaWith(here), l1, l2, here.vnni, here.bfloat16, here.float16};
+  return {IsaWith(here), l1, l2, here.vnni, here.bfloat16, here.float16, here.amx};
 }
 
 }  // namespace

@@ -16,6 +16,7 @@ struct Machine {
   int64_t l1_bytes, l2_bytes;  // The data caches of one core.
   bool vnni = false;           // AVX-512's dot products of bytes.
   bool bfloat16 = false, float16 = false;
+  bool amx = false;  // Only oneDNN's kernels use it.
 
   int lanes() const { return LanesOf(isa); }
   int registers() const { return RegistersOf(isa); }

@@ -1,6 +1,9 @@
 """Each kind of kernel, in each direction, against NumPy."""
 
-from functools import lru_cache
+import math
+import re
+from dataclasses import replace
+from functools import lru_cache, partial
 
 import jax
 import numpy as np
@@ -56,7 +59,8 @@ def check(case, method, filter_first=False, kernels=None):
     with forced(method):
         if kernels:
             y_by, dx_by, _, dw_by = jax_mkl.explain(directions, *operands)
-            assert [row.kernel.split("_loops")[0] for row in (y_by, dx_by, dw_by)] == kernels
+            rows = (y_by, dx_by, dw_by)[: len(kernels)]
+            assert [row.kernel.split("_loops")[0] for row in rows] == kernels
         compiled = jax.jit(directions).lower(*operands).compile()
     assert len(targets_in(compiled)) == 4
     results = compiled(*operands)
@@ -131,6 +135,35 @@ def thin_group_cases(draw):
 @given(data=st.data(), filter_first=st.booleans())
 def test_each_of_our_kernels_runs_when_asked_for(method, kernels, suitable, data, filter_first):
     check(data.draw(suitable), method, filter_first, kernels)
+
+
+@settings(max_examples=8)
+@given(narrow_cases().filter(lambda case: math.prod(case.window) > 3), st.booleans())
+def test_a_row_of_taps_is_scattered_when_asked_for(case, filter_first):
+    check(case, "row_scatter", filter_first, ["row_scatter"] * 2)
+
+
+PAIRED = {
+    "widened whole": Case(6, (9, 11), (3, 3), 24, 70, padding=1),
+    "padded rows": Case(2, (30, 30), (7, 7), 3, 64, strides=2, padding=3),
+    "compact copies": Case(4, (7, 7), (3, 3), 520, 40, strides=2, padding=1),
+    "half an image": Case(3, (10, 13), (1, 1), 37, 19),
+    "groups": Case(2, (3, 4, 5), (2, 3, 1), 5, 18, groups=3, dilation=(1, 1, 2), padding=1),
+}
+
+
+@pytest.mark.parametrize("method", ["direct", "reversed"])
+@pytest.mark.parametrize("name", PAIRED)
+def test_a_bfloat16_filter_gradient_multiplies_pairs(name, method):
+    if not re.search("BF16|FP16|AMX|AVX10", jax_mkl.info()["onednn_isa"]):
+        pytest.skip("the processor does not multiply bfloat16")
+    case = replace(PAIRED[name], dtype="bfloat16")
+    x, w, dy = case.arrays()
+    gradient = partial(jax_mkl.conv_filter_grad, filter_shape=w.shape, **case.options)
+    with forced(method):
+        (row,) = jax_mkl.explain(gradient, x, dy)
+    assert row.kernel.endswith("_loops:avx512_bf16")
+    check(case, method)
 
 
 LARGE = {

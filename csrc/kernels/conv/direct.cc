@@ -146,15 +146,14 @@ void Direct::LookAhead(Task& task, Range pass, Range pixels, int64_t index,
                        const Block& block) const {
   const Range channels = block.Outputs(p_);
   const bool turns = pixels.end == pass.end && !block.ends(p_);
-  const int64_t begin = turns ? pass.begin : pixels.end, size = source_.step_bytes();
+  const int64_t begin = turns ? pass.begin : pixels.end;
   const Range next{begin, std::min(begin + stretch_, p_.pixels())};
   const Range steps = (turns ? blocks_[index + 1] : block).Inputs(p_);
   task.lookahead.Restart(pixels.size() * channels.size() * (block.rows() * windows_.inside()));
   if (streams_filter_ && pixels.end == pass.end && index + 1 < blocks_.count()) {
     Fetch(ViewOf(p_, task.buffers.factor, blocks_[index + 1]), task.lookahead);
   }
-  windows_.Fetch(next, task.source, p_.groups * p_.steps() * size,
-                 {steps.begin * size, steps.end * size}, task.lookahead);
+  source_.Fetch(task.source, windows_, next, steps, task.lookahead);
   const auto fetch = [&](const void* array, DType dtype, Range some) {
     if (!array || !block.ends(p_) || p_.block) return;
     const int64_t size = SizeOf(dtype), stride = p_.output_channels() * size;

@@ -13,6 +13,17 @@ constexpr int64_t kFewestPixels = 48;
 
 bool CanJoinTaps(const Problem& p) { return p.groups == 1 && p.axes[2].dilation == 1; }
 
+Problem InPairsIfItCanBe(Problem p, const Machine& machine) {
+  if (!CanPairPixels(p, machine)) return p;
+  if (p.pointwise()) {
+    p = p.Flattened(p.input_pixels() / 2);
+  } else {
+    p.batch /= 2;
+  }
+  p.paired = true;
+  return p;
+}
+
 class FilterGrad final : public GradientKernel {
  public:
   // With `reversed`, the input and dy change places.
@@ -47,9 +58,9 @@ class FilterGrad final : public GradientKernel {
     pixel_bytes_ = compacts ? pitch * kStepBytes : windows_.pixel_bytes();
     joins_ = CanJoinTaps(p_) && blocks.steps.count == 1 && !p_.axes[2].padded() && !compacts;
     dy_ = ReserveFloats(stretch_ * width_, threads);
-    ones_.assign(p_.has_bias * stretch_, 1);
+    ones_.assign(p_.has_bias * stretch_, p_.paired ? 0x3f80'3f80 : 0x3f80'0000);
 
-    outline_.name = OwnName(reversed ? "reversed" : "matmul", machine);
+    outline_.name = OwnName(reversed ? "reversed" : "matmul", machine) + (p_.paired ? "_bf16" : "");
     outline_.leaves_bias_grad = reversed;
     outline_.l1_floats = stretch_ * (width_ + kLineColumns);
     const int64_t joined = joins_ ? p_.axes[2].taps : 1;
@@ -127,25 +138,29 @@ class FilterGrad final : public GradientKernel {
             buffers.factor,
             pixels.begin * p_.output_channels() + channels.begin,
             {pixels.size(), p_.output_channels()},
-            {channels.size(), 1}};
+            {channels.size(), 1},
+            p_.paired * p_.output_size()};
   }
 
   void LookAhead(const Buffers& buffers, const Block& block, Range pixels,
                  gemm::Lookahead& lookahead) const {
     const Range next{pixels.end, std::min(pixels.end + pixels.size(), p_.pixels())};
-    const Range inputs = block.Inputs(p_), outputs = block.Outputs(p_);
-    const int64_t size = source_.step_bytes(), dy_size = SizeOf(p_.dtype);
+    const Range outputs = block.Outputs(p_);
+    const gemm::View dy = ViewOfDy(buffers, next, outputs);
+    const int64_t size = SizeOf(p_.dtype);
     lookahead.Restart(pixels.size() * outputs.size() * (block.rows() * windows_.inside()));
-    lookahead.Add(buffers.factor, ViewOfDy(buffers, next, outputs).offset * dy_size,
-                  outputs.size() * dy_size, next.size(), p_.output_channels() * dy_size);
-    windows_.Fetch(next, buffers.source, p_.input_channels() * size,
-                   {inputs.begin * size, inputs.end * size}, lookahead);
+    for (int half = 0; half <= p_.paired; ++half) {
+      lookahead.Add(dy.array, (dy.offset + half * dy.twin) * size, outputs.size() * size,
+                    next.size(), p_.output_channels() * size);
+    }
+    source_.Fetch(buffers.source, windows_, next, block.Inputs(p_), lookahead);
   }
 
   void Sum(const Buffers& buffers, const Block& block, Range all, float* sums, std::byte* scratch,
            int worker) const override {
     const bool sums_bias = p_.has_bias && block.begins();
     const gemm::Factor dy{dy_.in(scratch, worker), width_ * kStepBytes};
+    const auto arithmetic = p_.paired ? gemm::Arithmetic::kBFloat16Pairs : gemm::Arithmetic::kFloat;
     std::vector<Taps> found;
     std::vector<gemm::Segment> segments;
     gemm::Lookahead lookahead;
@@ -169,7 +184,9 @@ class FilterGrad final : public GradientKernel {
                             {first + rows.begin * stride_, stride_ * kStepBytes},
                             lookahead,
                             pixels.begin > all.begin,
-                            step});
+                            step,
+                            nullptr,
+                            arithmetic});
           };
           for (const auto [taps, some] : found) {
             const int64_t row = (taps.begin - block.taps.begin) * block.steps.size();
@@ -189,13 +206,18 @@ class FilterGrad final : public GradientKernel {
   int64_t width_, stretch_, pixel_bytes_;
   Source source_;
   Region dy_;
-  std::vector<float> ones_;  // The bias's gradient is a row of ones times dy.
+  std::vector<uint32_t> ones_;  // The bias's gradient is a row of ones times dy.
 };
 
 }  // namespace
 
+bool CanPairPixels(const Problem& p, const Machine& machine) {
+  return p.dtype == DType::kBF16 && machine.bfloat16 &&
+         (p.pointwise() ? p.input_pixels() : p.batch) % 2 == 0;
+}
+
 Planned PlanFilterGrad(const Problem& problem, const Machine& machine, int threads) {
-  return std::make_unique<FilterGrad>(problem, false, machine, threads);
+  return std::make_unique<FilterGrad>(InPairsIfItCanBe(problem, machine), false, machine, threads);
 }
 
 Planned PlanReversedFilterGrad(const Problem& problem, const Machine& machine, int threads) {
@@ -207,7 +229,7 @@ Planned PlanReversedFilterGrad(const Problem& problem, const Machine& machine, i
   if (!std::ranges::all_of(problem.axes, reads_all)) return nullptr;
   Problem reversed = problem.Reversed();
   reversed.has_bias = false;
-  return std::make_unique<FilterGrad>(reversed, true, machine, threads);
+  return std::make_unique<FilterGrad>(InPairsIfItCanBe(reversed, machine), true, machine, threads);
 }
 
 }  // namespace jax_mkl::conv

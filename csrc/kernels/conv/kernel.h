@@ -89,6 +89,9 @@ inline std::string OwnName(std::string_view kind, const Machine& machine) {
   return std::string(kind) + "_loops:" + NameOf(machine.isa);
 }
 
+// Whether our kernel for the filter's gradient would multiply bfloat16 without widening it.
+bool CanPairPixels(const Problem& problem, const Machine& machine);
+
 // Each gives null for a problem that it cannot take. Ours take problems in their AsForward form.
 using Planned = std::unique_ptr<Kernel>;
 Planned PlanOneDnn(const Problem& problem, const Threads& threads);

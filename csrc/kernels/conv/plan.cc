@@ -44,8 +44,11 @@ bool IsWinogradFaster(const Problem& p) {
   return direct >= kLeastSaving * 36 * (tiles * per_tile + kFilterOverhead);
 }
 
-// Only oneDNN has kernels that multiply half types without widening them.
+// oneDNN multiplies half types without widening them, which we do only for the filter's gradient.
 bool SuitsHalfPrecisionUnits(const Problem& p, const Machine& machine) {
+  if (p.filter_grad() && CanPairPixels(p, machine) && !machine.amx) {
+    if (p.taps() > 1 && p.outputs >= 64) return false;
+  }
   // We have a better way to fill vectors with a narrow result, but only from a window's taps.
   const bool wide = p.inputs >= 16 && (p.outputs >= 16 || (p.pointwise() && p.forward()));
   const bool long_sums = !p.filter_grad() || p.pixels() >= 48;

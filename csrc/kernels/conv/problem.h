@@ -58,6 +58,9 @@ struct Problem {
   bool has_bias = false;  // Added to the result or, with the filter's gradient, a second result.
   bool has_residual = false;
   Activation activation;
+  // Whether this is the first half of a batch, whose pixels are multiplied in pairs with those of
+  // the second half. Only the filter's gradient, which sums over both, can be computed so.
+  bool paired = false;
 
   // As the target is named.
   std::string_view operation() const {

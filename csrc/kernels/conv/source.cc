@@ -37,7 +37,8 @@ void Source::Copy(const Buffers& buffers, Range pixels, std::byte* to) const {
   const Problem& p = problem_;
   const void* from = Advance(buffers.source, pixels.begin * p.input_channels() * SizeOf(p.dtype));
   if (IsFloat(p.dtype)) {
-    gemm::Widen(p.dtype, from, pixels.size() * p.input_channels(), reinterpret_cast<float*>(to));
+    gemm::Widen(p.dtype, from, pixels.size() * p.input_channels(), reinterpret_cast<float*>(to),
+                twin());
   } else {
     JAX_MKL_DISPATCH(gemm::PackLoops, PackBytes)
     (p.dtype, from, pixels.size() * p.groups, p.inputs, buffers.zero, to);
@@ -68,6 +69,16 @@ const void* Source::Prepare(const Threads& threads, const Buffers& buffers,
   return copy;
 }
 
+void Source::Fetch(const void* prepared, const Windows& windows, Range pixels, Range steps,
+                   gemm::Lookahead& lookahead) const {
+  const int64_t size = pitch_ ? SizeOf(problem_.dtype) : kStepBytes;
+  for (int half = 0; half <= (pitch_ && problem_.paired); ++half) {
+    windows.Fetch(pixels, Advance(prepared, half * twin() * size),
+                  problem_.groups * problem_.steps() * size, {steps.begin * size, steps.end * size},
+                  lookahead);
+  }
+}
+
 const void* Source::Read(const void* prepared, Range pixels, Range channels, std::byte* scratch,
                          int worker) const {
   if (!pitch_) return prepared;
@@ -77,7 +88,8 @@ const void* Source::Read(const void* prepared, Range pixels, Range channels, std
               prepared,
               pixels.begin * stride + channels.begin,
               {pixels.size(), stride},
-              {channels.size(), 1}},
+              {channels.size(), 1},
+              twin()},
              {room, pitch_ * kStepBytes});
   return Advance(room, -(pixels.begin * pitch_ + channels.begin) * kStepBytes);
 }

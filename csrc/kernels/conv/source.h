@@ -1,8 +1,10 @@
-// The input as the microkernel reads it: in float32 or in unsigned bytes. It is copied only if it
-// is of another type, or if the kernel wants its rows padded or its pixels closer together.
+// The input as the microkernel reads it: in float32, pairs of bfloat16 or unsigned bytes. It is
+// copied only if it is of another type, or if the kernel wants its rows padded or its pixels closer
+// together.
 #pragma once
 
 #include "kernels/conv/kernel.h"
+#include "kernels/conv/windows.h"
 
 namespace jax_mkl::conv {
 
@@ -21,13 +23,15 @@ class Source {
 
   // Once for each run. Gives what takes the input's place.
   const void* Prepare(const Threads& threads, const Buffers& buffers, std::byte* scratch) const;
-  // The size of a step in that.
-  int64_t step_bytes() const { return pitch_ ? SizeOf(problem_.dtype) : gemm::kStepBytes; }
+  // Looks ahead in that, to these steps of what the windows of these pixels read.
+  void Fetch(const void* prepared, const Windows& windows, Range pixels, Range steps,
+             gemm::Lookahead& lookahead) const;
   // The start of an input in which the microkernel can read these channels of these pixels.
   const void* Read(const void* prepared, Range pixels, Range channels, std::byte* scratch,
                    int worker) const;
 
  private:
+  int64_t twin() const { return problem_.paired * problem_.input_size(); }
   void Copy(const Buffers& buffers, Range pixels, std::byte* to) const;
 
   Problem problem_;

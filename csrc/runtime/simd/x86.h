@@ -184,6 +184,12 @@ JAX_MKL_INLINE U32 AddByteProducts(U32 sum, U32 x, U32 w) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
   return sum;
 }
+
+// Likewise for the two products of each lane's bfloat16 values, on a machine with `bfloat16`.
+JAX_MKL_INLINE F32 AddPairProducts(F32 sum, F32 a, F32 b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
 #endif
 
 }  // namespace

@@ -45,6 +45,11 @@ class FilterGrad final : public GradientKernel {
     const int64_t per_pixel = largest.Inputs(p_).size() + largest.Outputs(p_).size();
     stretch_ = std::min(blocking.PanelDepth(width_),
                         std::max(blocking.stream_size / per_pixel, kFewestPixels));
+    // A short stretch leaves room for more columns, which read the input less often.
+    const int64_t fitting = blocking.l1_size / stretch_ - kLineColumns;
+    if (fitting >= 2 * width_) {
+      width_ = PieceSize(largest.columns.size(), fitting / width_ * width_, width_);
+    }
     // Pixels that are far apart crowd a few sets of the cache, so many columns repay a compact
     // copy.
     const int64_t reached =

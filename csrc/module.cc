@@ -86,7 +86,6 @@ nb::dict OutlineConvolution(const CallSpec& spec, const std::string& isa, int64_
   }
   nb::dict found;
   found["kernel"] = outline.name;
-  found["cycles"] = outline.cycles * plan.problem.instances;
   found["threads"] = plan.within_instance;
   found["tasks"] = tasks;
   found["l1_bytes"] = outline.l1_floats * sizeof(float);

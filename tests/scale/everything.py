@@ -113,6 +113,17 @@ FUNCTIONS = {
 }
 
 
+# Each file's function, and the backend that it was exported under. The files that are named after
+# a function alone are older than the attribute "prefer", and lack it.
+STORED = {
+    **{name: (name, "onednn") for name in FUNCTIONS},
+    "convolution_on_onednn": ("convolution", "onednn"),
+    "convolution_on_native": ("convolution", "native"),
+    "pooling_on_native": ("pooling", "native"),
+    "winograd_on_auto": ("winograd", "auto"),
+}
+
+
 def exported(function, **options):
     shape = (*jax.export.symbolic_shape("batch"), *IMAGE)
     return jax_mkl.export(function, **options)(jax.ShapeDtypeStruct(shape, np.float32))
@@ -120,10 +131,10 @@ def exported(function, **options):
 
 def store_missing_programs():
     jax.config.update("jax_traceback_in_locations_limit", 0)  # No file names.
-    for name, function in FUNCTIONS.items():
-        if not (PROGRAMS / f"{name}.bin").exists():
-            with jax_mkl.backend("onednn"):
-                (PROGRAMS / f"{name}.bin").write_bytes(exported(function).serialize())
+    for file, (name, backend) in STORED.items():
+        if not (PROGRAMS / f"{file}.bin").exists():
+            with jax_mkl.backend(backend):
+                (PROGRAMS / f"{file}.bin").write_bytes(exported(FUNCTIONS[name]).serialize())
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 
 import jax_mkl
 from jax_mkl_native import _extension
-from tests.scale.everything import FUNCTIONS, PROGRAMS, exported, images
+from tests.scale.everything import FUNCTIONS, PROGRAMS, STORED, exported, images
 from tests.support import run_python
 
 every_function = pytest.mark.parametrize("name", FUNCTIONS)
@@ -40,9 +40,10 @@ def test_the_stored_programs_hold_every_target():
     assert set().union(*(targets(stored(name)) for name in FUNCTIONS)) == set(_extension.targets())
 
 
-@every_function
-def test_a_program_stored_by_an_earlier_release_still_runs(name):
-    assert_right(stored(name).call(images(3)), name)
+@pytest.mark.parametrize("file", STORED)
+def test_a_program_stored_by_an_earlier_release_still_runs(file):
+    name, _ = STORED[file]
+    assert_right(stored(file).call(images(3)), name)
 
 
 LOAD_AND_RUN = """

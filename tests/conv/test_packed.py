@@ -151,6 +151,17 @@ def test_winograd_keeps_infinities_and_huge_values(native):
         np.testing.assert_allclose(y, stock_conv(x, w), rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize("outputs", [50, 63])
+def test_winograd_rounds_alike_whatever_an_earlier_call_left(native, outputs):
+    x, w = random((3, 15, 13, 48)), random((3, 3, 48, 64), 1)
+    whole, part = pack_weights(w, x.shape), pack_weights(w[..., :outputs], x.shape)
+    assert "winograd" in str(jax_mkl.explain(jax_mkl.conv, x, part))
+    expected = np.asarray(run(jax_mkl.conv, x, whole))[..., :outputs]
+    assert np.isnan(run(jax_mkl.conv, np.full_like(x, np.nan), whole)).all()
+    np.testing.assert_array_equal(run(jax_mkl.conv, x, part), expected)
+
+
 def test_dense(native):
     packed = pack_weights(W[0, 0], (1, 17))
     assert custom_calls(jax_mkl.dense, X, packed) == ["packed_conv"]

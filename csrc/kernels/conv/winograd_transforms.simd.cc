@@ -135,14 +135,17 @@ bool FromPoints(const float* from, int64_t stride, int64_t channels, const Squar
   const Square to = square;
   F32 poison{};
   for (int64_t at = 0; at < channels; at += kLanes) {
+    F32 found{};
     AlongBothAxes<kFrom, kTo>(
         [&](int point) JAX_MKL_INLINE_LAMBDA { return Load(from + point * stride + at); },
         Transform(),
         [&](int index, F32 value) JAX_MKL_INLINE_LAMBDA {
-          if (kTo == 2) poison += value * 0.0f;
+          if (kTo == 2) found += value * 0.0f;
           Prefetch(MemberOf(to, index, at), to.ahead);
           Store(MemberOf(to, index, at), value);
         });
+    // The lanes past the last channel hold whatever an earlier call left in the scratch memory.
+    if (kTo == 2) poison += LoadRaw<float>(&found, std::min<int64_t>(channels - at, kLanes));
   }
   return !Any(poison != poison);
 }

@@ -19,7 +19,6 @@ struct Machine {
   bool amx = false;  // Only oneDNN's kernels use it.
 
   int lanes() const { return LanesOf(isa); }
-  int registers() const { return RegistersOf(isa); }
   // Whether the processor multiplies a half type without widening it first.
   bool MultipliesNatively(DType dtype) const {
     return (dtype == DType::kBF16 && bfloat16) || (dtype == DType::kF16 && float16);

@@ -26,7 +26,7 @@ Blocks CutFilter(const Problem& p, const Machine& machine) {
 
 void Describe(const Problem& p, const Machine& machine, Outline& outline) {
   const auto& [depth, height, width] = p.axes;
-  const double taps = 1.0 * p.taps() / (depth.spread * height.spread * width.spread);
+  const double taps = 1.0 * p.taps() / depth.spread / height.spread / width.spread;
   // Groups of several channels take a shuffle for each product.
   const double per_tap = p.inputs * p.outputs == 1 ? 0.6 : 0.5 + 1.1 * p.inputs;
   const double vectors = CeilDiv(p.groups, GroupsPerVector(p, machine));

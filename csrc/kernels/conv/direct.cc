@@ -95,7 +95,7 @@ Blocks Direct::CutFilter(const gemm::Blocking& blocking, int threads) const {
 double Direct::Cycles(const Machine& machine) const {
   const auto& [depth, height, width] = p_.axes;
   const double taps = windows_.inside() * p_.taps();
-  const bool joined = p_.groups == 1 && width.dilation == 1 && width.spread == 1;
+  const bool joined = p_.joins_taps() && width.spread == 1;
   const int64_t phases = depth.spread * height.spread * width.spread;
   const int64_t rows = CeilDiv(std::min(stretch_, p_.pixels()), phases);
   const double product = gemm::ProductCycles(machine, {rows, p_.outputs}, taps * p_.steps(),

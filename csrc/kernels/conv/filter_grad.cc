@@ -11,8 +11,6 @@ using gemm::kStepBytes, gemm::kLineColumns;
 
 constexpr int64_t kFewestPixels = 48;
 
-bool CanJoinTaps(const Problem& p) { return p.groups == 1 && p.axes[2].dilation == 1; }
-
 Problem InPairsIfItCanBe(Problem p, const Machine& machine) {
   if (!CanPairPixels(p, machine)) return p;
   if (p.pointwise()) {
@@ -29,7 +27,7 @@ class FilterGrad final : public GradientKernel {
   // With `reversed`, the input and dy change places.
   FilterGrad(const Problem& given, bool reversed, const Machine& machine, int threads)
       // Too few channels for a tile are joined with those of the next taps, which needs whole rows.
-      : GradientKernel(CanJoinTaps(given) && given.inputs < kLineColumns && given.axes[2].taps > 1
+      : GradientKernel(given.joins_taps() && given.inputs < kLineColumns && given.axes[2].taps > 1
                            ? WithPaddedRows(given)
                            : given),
         windows_(p_),
@@ -61,7 +59,7 @@ class FilterGrad final : public GradientKernel {
                           reached * pitch <= 4 * blocking.block_size;
     source_ = Source(*this, given, p_, reached, threads, compacts * pitch);
     pixel_bytes_ = compacts ? pitch * kStepBytes : windows_.pixel_bytes();
-    joins_ = CanJoinTaps(p_) && blocks.steps.count == 1 && !p_.axes[2].padded() && !compacts;
+    joins_ = p_.joins_taps() && blocks.steps.count == 1 && !p_.axes[2].padded() && !compacts;
     dy_ = ReserveFloats(stretch_ * width_, threads);
     ones_.assign(p_.has_bias * stretch_, p_.paired ? 0x3f80'3f80 : 0x3f80'0000);
 

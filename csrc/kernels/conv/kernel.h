@@ -52,6 +52,11 @@ class Kernel {
         canaries_, [&](int64_t offset) { return IsPoisoned(scratch + offset, canary_bytes_); });
   }
 
+  void RunAndCheck(const Threads& threads, const Buffers& buffers, std::byte* scratch) const {
+    Run(threads, buffers, scratch);
+    if (!CanariesIntact(scratch)) NoteStrayWrite();
+  }
+
   Region Reserve(int64_t bytes, int64_t parts = 1) {
     if (bytes == 0 || parts == 0) return {};
     if (bytes > (int64_t{1} << 46) / parts) throw std::bad_alloc();

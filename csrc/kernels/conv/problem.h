@@ -69,6 +69,8 @@ struct Problem {
   bool forward() const { return direction == Direction::kForward; }
   bool filter_grad() const { return direction == Direction::kFilterGrad; }
   bool pointwise() const { return std::ranges::all_of(axes, &Axis::pointwise); }
+  // Whether the channels of a row's taps follow each other in the input.
+  bool joins_taps() const { return groups == 1 && axes[2].dilation == 1; }
   int64_t taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
   int64_t input_pixels() const { return axes[0].input * axes[1].input * axes[2].input; }
   int64_t output_pixels() const { return axes[0].output * axes[1].output * axes[2].output; }

@@ -41,14 +41,14 @@ class Scatter final : public Direct {
     const int64_t repaying =
         (blocks_.count() > 1) * 512 * CeilDiv(back_.input_pixels(), back_.output_pixels());
     const int64_t fitting = gemm::Blocking(machine).stream_size / p.output_channels();
-    band_ = RoundUp(std::clamp<int64_t>(std::max({fitting, 16 * overlap, repaying}), 1, p.pixels()),
-                    unit_);
+    const int64_t wanted = std::max({fitting, 16 * overlap, repaying});
+    band_ = RoundUp(std::clamp<int64_t>(wanted, 1, CeilDiv(p.pixels(), threads)), unit_);
     result_ = ReserveFloats((p.dtype != DType::kF32) * band_ * p.output_channels(), threads);
 
     outline_.name = OwnName(first > 0 ? "row_scatter" : "scatter", machine);
     outline_.schedule = {std::array<int64_t, 1>{1}, CeilDiv(p.pixels(), unit_), threads,
                          1.0 * band_ / unit_};
-    const int64_t joined = p.groups == 1 && p.axes[2].dilation == 1 ? p.axes[2].taps : 1;
+    const int64_t joined = p.joins_taps() ? p.axes[2].taps : 1;
     // With one channel, each load overlaps the last store and has to wait for it.
     const double per_vector = p.outputs * p.axes[2].spread == 1 ? 10 : 3;
     const double adding =

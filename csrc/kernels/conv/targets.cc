@@ -33,8 +33,7 @@ class Convolution {
       const Scratch scratch(kernel->scratch_bytes(), plan_->across_instances);
       call_.threads.AtMost(plan_->across_instances)
           .For(problem.instances, [&](int64_t instance, int worker) {
-            kernel->Run(within, BuffersOf(call_, problem, instance), scratch.get(worker));
-            if (!kernel->CanariesIntact(scratch.get(worker))) NoteStrayWrite();
+            kernel->RunAndCheck(within, BuffersOf(call_, problem, instance), scratch.get(worker));
           });
     }
   }

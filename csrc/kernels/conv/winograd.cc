@@ -36,13 +36,14 @@ class WinogradForward final : public Kernel {
     // With the filter shared, a task transforms each patch once: there is one chunk or one block.
     const int64_t most_terms =
         std::clamp<int64_t>(2 * per_point / (3 * kTileRows) - width, 32, 256);
-    const int64_t channels = RoundUp(p.outputs, kLineColumns);
+    const int64_t channels = RoundUp(p.outputs, kLineColumns),
+                  one_chunk = p.axes[0].taps * RoundUp(p.inputs, kLineColumns);
     shares_filter_ =
         p.packed ||
         ((columns.count == 1 ||
-          (terms <= most_terms && tiles_.count() >= 2 * kTileRows * threads)) &&
+          (one_chunk <= most_terms && tiles_.count() >= 2 * kTileRows * threads)) &&
          tiles_.points() * terms * channels <= kMostSharedFloats && tiles_.count() >= 2 * channels);
-    const int64_t depth = p.packed         ? terms
+    const int64_t depth = p.packed         ? one_chunk
                           : shares_filter_ ? most_terms
                                            : std::min<int64_t>(per_point / width, 64);
     blocks_ = Blocks(p, kWinogradTaps * depth * RoundUp(columns[0].size(), kLineColumns), columns,
@@ -100,8 +101,9 @@ class WinogradForward final : public Kernel {
         }
       });
     }
+    if (finite) return;
     // The transforms turn an infinity into NaN, which no one has consented to with packed weights.
-    if (!finite) exact_->Run(threads, buffers, Scratch(exact_->scratch_bytes()).get());
+    exact_->RunAndCheck(threads, buffers, Scratch(exact_->scratch_bytes()).get());
   }
 
  private:

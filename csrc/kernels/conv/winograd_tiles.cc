@@ -110,9 +110,8 @@ bool Tiles::ToTiles(const Matrices& from, Range tiles, Range channels,
   const int members = side_ * side_;
   // The last row takes the pixels that lie outside the result.
   alignas(kCacheLineBytes) float sums[(16 + 1) * kWidestWinogradBlock];
-  int64_t steps[16], offsets[16], kept[16];
+  int64_t steps[16], in_result[16], offsets[16], kept[16];
   for (int i = 0; i < members; ++i) steps[i] = i / side_ * tiled_.size[2] + i % side_;
-  int64_t in_result[16];
   for (int i = 0; i < members; ++i) in_result[i] = steps[i] * p_.outputs * kStepBytes;
   const bool plain = epilogue.trivial() && channels.size() % kLineColumns == 0;
   bool finite = true;

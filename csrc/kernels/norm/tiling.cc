@@ -31,7 +31,7 @@ int64_t FoldFor(int64_t width) {
 }  // namespace
 
 Tiling::Cut Tiling::Evenly(int64_t size, int64_t most, int64_t multiple) {
-  const int64_t step = RoundUp(EvenPart(size, most), multiple);
+  const int64_t step = PieceSize(size, most, multiple);
   return {step, CeilDiv(size, step)};
 }
 

@@ -130,7 +130,9 @@ class WinogradForward final : public Kernel {
                        sums,
                        false,
                        index % chunks > 0,
-                       {!shares_filter_, shares_filter_, !shares_filter_}});
+                       {!shares_filter_, shares_filter_, !shares_filter_},
+                       p_.packed && index == 0 ? tiles_.UsedNext(buffers, set)
+                                               : std::array<Tiles::Stretch, 3>{}});
       if ((index + 1) % chunks == 0 && !tiles_.ToTiles(sums, set, block.columns, buffers))
         return false;
     }

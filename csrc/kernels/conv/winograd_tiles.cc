@@ -181,8 +181,23 @@ void Tiles::ToFilter(const Matrices& from, const Block& block, float* sums, int6
   }
 }
 
+std::array<Tiles::Stretch, 3> Tiles::UsedNext(const Buffers& buffers, Range tiles) const {
+  const auto under = [&](const void* array, const Image& image, int64_t later) {
+    const auto line_start = [&](int64_t tile) {
+      const int64_t line = CeilDiv(tile + later, columns_), plane = line / rows_;
+      const int64_t z = plane / tiled_.size[0] * image.size[0] + plane % tiled_.size[0];
+      const int64_t row = z * image.size[1] + line % rows_ * side_ + (image.side > side_);
+      return row * image.size[2] * image.channels * jax_mkl::SizeOf(p_.dtype);
+    };
+    return array ? Stretch{array, {line_start(tiles.begin), line_start(tiles.end)}} : Stretch{};
+  };
+  return {under(buffers.result, tiled_, 0), under(buffers.residual, tiled_, 0),
+          under(buffers.source, patched_, tiles.size())};
+}
+
 void Tiles::Multiply(const Product& product) const {
-  const auto& [rows, depth, columns, left, right, sums, transposes, accumulates, fetches] = product;
+  const auto& [rows, depth, columns, left, right, sums, transposes, accumulates, fetches,
+               used_next] = product;
   const gemm::Segment segment{0, 0, depth};
   const int64_t left_bytes = left.row_stride * kStepBytes;
   gemm::Lookahead lookahead;
@@ -199,6 +214,10 @@ void Tiles::Multiply(const Product& product) const {
     fetch(fetches[0], left, transposes ? depth : rows);
     fetch(fetches[1], right, depth);
     fetch(fetches[2], sums, rows);
+    for (const auto& [array, bytes] : used_next) {
+      const int64_t share = bytes.size() / points();
+      lookahead.Add(array, bytes.begin + point * share, share);
+    }
     gemm::Multiply({rows,
                     columns,
                     {at(left), transposes ? kStepBytes : left_bytes},

@@ -53,12 +53,21 @@ class Tiles {
   void FromFilter(const void* filter, const Block& block, const Matrices& to) const;
   void ToFilter(const Matrices& from, const Block& block, float* sums, int64_t stride) const;
 
+  struct Stretch {
+    const void* array;
+    Range bytes;
+  };
+  // About what finishing these tiles and transforming as many more will touch.
+  std::array<Stretch, 3> UsedNext(const Buffers& buffers, Range tiles) const;
+
   // At each point, sums = left * right. Those marked are fetched one point ahead.
   struct Product {
     int64_t rows, depth, columns;
     Matrices left, right, sums;
     bool transposes_left, accumulates;
     std::array<bool, 3> fetches;
+    // Fetched meanwhile, since the transforms have too little arithmetic to hide a wait for memory.
+    std::array<Stretch, 3> used_next = {};
   };
   void Multiply(const Product& product) const;
 

@@ -3,6 +3,7 @@
 #include "kernels/conv/winograd_transforms.h"
 
 #include <array>
+#include <utility>
 
 #include "runtime/simd.h"
 
@@ -114,6 +115,7 @@ JAX_MKL_INLINE float* MemberOf(const Square& square, int index, int64_t channel)
                                   square.offsets[index]);
 }
 
+// The pixels of F(2x2, 3x3) are not fetched ahead here, but during its products.
 template <int kFrom, int kTo, class Transform>
 void ToPoints(const Square& square, int64_t channels, float* to, int64_t stride) {
   const Square from = square;
@@ -121,7 +123,8 @@ void ToPoints(const Square& square, int64_t channels, float* to, int64_t stride)
     AlongBothAxes<kFrom, kTo>(
         [&](int index) JAX_MKL_INLINE_LAMBDA {
           // The next patch has its first two columns in common with this one.
-          if (kFrom < kTo || index % kFrom >= 2) Prefetch(MemberOf(from, index, at), from.ahead);
+          const bool fetches = kFrom < kTo || (kFrom == 6 && index % kFrom >= 2);
+          if (fetches) Prefetch(MemberOf(from, index, at), from.ahead);
           return Load(MemberOf(from, index, at));
         },
         Transform(),
@@ -133,20 +136,20 @@ void ToPoints(const Square& square, int64_t channels, float* to, int64_t stride)
 template <int kFrom, int kTo, class Transform>
 bool FromPoints(const float* from, int64_t stride, int64_t channels, const Square& square) {
   const Square to = square;
-  F32 poison{};
+  F32 poison{}, found{};
   for (int64_t at = 0; at < channels; at += kLanes) {
-    F32 found{};
+    poison += std::exchange(found, F32{});
     AlongBothAxes<kFrom, kTo>(
         [&](int point) JAX_MKL_INLINE_LAMBDA { return Load(from + point * stride + at); },
         Transform(),
         [&](int index, F32 value) JAX_MKL_INLINE_LAMBDA {
           if (kTo == 2) found += value * 0.0f;
-          Prefetch(MemberOf(to, index, at), to.ahead);
+          if (kTo != 2) Prefetch(MemberOf(to, index, at), to.ahead);
           Store(MemberOf(to, index, at), value);
         });
-    // The lanes past the last channel hold whatever an earlier call left in the scratch memory.
-    if (kTo == 2) poison += LoadRaw<float>(&found, std::min<int64_t>(channels - at, kLanes));
   }
+  // The lanes past the last channel hold whatever an earlier call left in the scratch memory.
+  if (kTo == 2) poison += LoadRaw<float>(&found, (channels - 1) % kLanes + 1);
   return !Any(poison != poison);
 }
 

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,15 +63,38 @@ class Value:
         return self.users[0] if len(self.users) == 1 else None
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """Our ops, in place of one or more equations."""
+class Kernel(ABC):
+    """A match: our ops, in place of one or more equations.
 
-    op: str
-    # Takes the node's inputs from an `Environment`, and puts its outputs there.
-    run: Callable[[Any], None]
-    fused: Sequence[str] = ()
-    advice: str | None = None
+    Each kind is a frozen dataclass of its operands and options. So a later pass can read a match,
+    and install a changed copy that does more.
+    """
+
+    @property
+    @abstractmethod
+    def op(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def inputs(self) -> Sequence[Value]: ...
+
+    @property
+    @abstractmethod
+    def outputs(self) -> Sequence[Value]: ...
+
+    @property
+    def fused(self) -> Sequence[str]:
+        """What it does besides its op."""
+        return ()
+
+    @property
+    def advice(self) -> str | None:
+        """What the program could change so that more is fused."""
+        return None
+
+    @abstractmethod
+    def run(self, environment: Any) -> None:
+        """Take the inputs from an ``Environment``, and put the outputs there."""
 
 
 @dataclass(frozen=True)
@@ -146,6 +170,10 @@ class Graph:
             else:
                 done[stack.pop()] = None
         return list(done)
+
+    def install(self, origin: Node, kernel: Kernel) -> None:
+        """Let ``kernel`` define its own outputs. It is reported as the equation of ``origin``."""
+        self.replace(origin, kernel, kernel.inputs, kernel.outputs)
 
     def replace(
         self, origin: Node, kernel: Kernel, inputs: Sequence[Value], outputs: Sequence[Value]

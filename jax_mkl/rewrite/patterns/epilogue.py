@@ -1,7 +1,7 @@
 """Following a kernel's result through the ops that the kernel can do itself."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -89,7 +89,7 @@ def arithmetic_on(here: Aligned, names: Sequence[str]) -> tuple[Node, Aligned, A
     return node, here.beside(other), here.beside(node.output)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Epilogue:
     """``result = activation(the kernel's own result + residual)``."""
 
@@ -106,19 +106,21 @@ class Epilogue:
     def fused(self) -> list[str]:
         return ["residual"] * bool(self.residual) + [str(self.activation)] * bool(self.activation)
 
-    def take_residual(self) -> None:
+    def with_residual(self) -> "Epilogue":
         if found := arithmetic_on(self.result, ["add", "add_any"]):
             _, other, total = found
             # A broadcast operand would have to be written out, where XLA fuses it.
             if len(other.before_views().axes) == len(total.axes) and other.value.shape:
-                self.residual, self.result = other, total
+                return replace(self, residual=other, result=total)
+        return self
 
-    def take_activation(self) -> None:
+    def with_activation(self) -> "Epilogue":
         here = self.result.past_views()
         if applied := activation_of(here.value):
-            self.activation, self.result = applied.activation, here.beside(applied.result)
-        elif any(map(_compares_with_constant, here.value.users)):
-            self.advice = _OTHER_CLAMP
+            return replace(self, activation=applied.activation, result=here.beside(applied.result))
+        if any(map(_compares_with_constant, here.value.users)):
+            return replace(self, advice=_OTHER_CLAMP)
+        return self
 
 
 def _compares_with_constant(node: Node) -> bool:

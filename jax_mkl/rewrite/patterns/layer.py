@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -105,40 +106,66 @@ def _describe(steps: Sequence[_ChannelStep]) -> list[str]:
     return ["folded batch norm" if len(steps) > 1 else "scale"]
 
 
-def replace_layer(
-    graph: Graph, node: Node, product: Product, backend: Backend, fuses: bool
-) -> None:
-    x, w, y_order, folds = product.x, product.w, product.y_order, _folds(product.w, node.output)
-    unfused = Aligned.itself(node.output)
-    steps, result = _channel_steps(node, y_order[-1], folds) if fuses else ([], unfused)
-    epilogue = Epilogue(result)
-    if fuses:
-        epilogue.take_residual()
-        epilogue.take_activation()
-        if not folds and (scaled := arithmetic_on(epilogue.result, ["sub", "mul", "div"])):
-            epilogue.advice = _NOT_FOLDED if len(scaled[1].before_views().axes) == 1 else None
-    y_shape = permuted(node.output.shape, y_order)
+@dataclass(frozen=True)
+class Layer(Kernel):
+    """``epilogue(steps(product))``, in one call."""
 
-    def run(environment: Environment) -> None:
-        scale, bias = _fold(steps, environment)
-        weights = environment.take(w)
+    product: Product
+    steps: tuple[_ChannelStep, ...]
+    epilogue: Epilogue
+    shape: tuple[Any, ...]  # Of the result, as the op writes it.
+    backend: Backend
+
+    @property
+    def op(self) -> str:
+        return self.product.name
+
+    @property
+    def inputs(self) -> list[Value]:
+        operands = (step.operand for step in self.steps)
+        return [self.product.x, self.product.w, *operands, *self.epilogue.inputs]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [self.epilogue.result.value]
+
+    @property
+    def fused(self) -> list[str]:
+        return [*self.product.fused, *_describe(self.steps), *self.epilogue.fused]
+
+    @property
+    def advice(self) -> str | None:
+        return self.epilogue.advice
+
+    def run(self, environment: Environment) -> None:
+        product, epilogue, order = self.product, self.epilogue, self.product.y_order
+        scale, bias = _fold(self.steps, environment)
+        weights = environment.take(product.w)
         if scale is not None:
             others = [axis for axis in range(weights.ndim) if axis != product.outputs_axis]
             weights = weights * jnp.expand_dims(scale, others)
-        source, weights = product.prepare(environment.take(x, product.x_order), weights)
         y = primitives.apply_filter(
             product.op,
-            source,
-            weights,
-            None if bias is None else jnp.broadcast_to(bias, y_shape[-1:]),
-            epilogue.residual.take(environment, y_order, y_shape) if epilogue.residual else None,
+            *product.prepare(environment.take(product.x, product.x_order), weights),
+            None if bias is None else jnp.broadcast_to(bias, self.shape[-1:]),
+            epilogue.residual.take(environment, order, self.shape) if epilogue.residual else None,
             epilogue.activation,
             geometry=product.geometry,
-            backend=backend,
+            backend=self.backend,
         )
-        epilogue.result.put(environment, y, y_order)
+        epilogue.result.put(environment, y, order)
 
-    fused = [*product.fused, *_describe(steps), *epilogue.fused]
-    kernel = Kernel(product.name, run, fused, epilogue.advice)
-    inputs = [x, w, *(step.operand for step in steps), *epilogue.inputs]
-    graph.replace(node, kernel, inputs, [epilogue.result.value])
+
+def replace_layer(
+    graph: Graph, node: Node, product: Product, backend: Backend, fuses: bool
+) -> None:
+    folds, unfused = _folds(product.w, node.output), Aligned.itself(node.output)
+    steps, result = _channel_steps(node, product.y_order[-1], folds) if fuses else ([], unfused)
+    epilogue = Epilogue(result)
+    if fuses:
+        epilogue = epilogue.with_residual().with_activation()
+        if not folds and (scaled := arithmetic_on(epilogue.result, ["sub", "mul", "div"])):
+            is_by_channel = len(scaled[1].before_views().axes) == 1
+            epilogue = replace(epilogue, advice=_NOT_FOLDED if is_by_channel else None)
+    shape = permuted(node.output.shape, product.y_order)
+    graph.install(node, Layer(product, tuple(steps), epilogue, shape, backend))

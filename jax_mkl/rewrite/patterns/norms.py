@@ -1,7 +1,7 @@
 """Batch, group, layer and RMS norm, found from the square root that each of them takes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.routing import KERNEL_FLOATS, element_count, is_ruled_out
@@ -169,10 +169,54 @@ def _epilogue(match: _Match) -> Epilogue:
         result = result.beside(node.output)
     epilogue = Epilogue(result)
     if match.form.op == "batch_norm":
-        epilogue.take_residual()
+        epilogue = epilogue.with_residual()
     if match.form.op in ("batch_norm", "group_norm"):
-        epilogue.take_activation()
+        epilogue = epilogue.with_activation()
     return epilogue
+
+
+@dataclass(frozen=True)
+class Norm(Kernel):
+    """``epilogue(norm(x))``, and the statistics that the program also reads."""
+
+    reader: Reader  # Has the input, and the axes that the form's polynomials are in.
+    form: Form
+    epilogue: Epilogue
+    statistics: tuple[tuple[int, Aligned], ...] = ()
+
+    @property
+    def op(self) -> str:
+        return self.form.op
+
+    @property
+    def inputs(self) -> list[Value]:
+        parameters = (parameter.value for parameter in self.form.parameters)
+        return [self.reader.x, *parameters, *self.epilogue.inputs]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [self.epilogue.result.value, *(aligned.value for _, aligned in self.statistics)]
+
+    @property
+    def fused(self) -> list[str]:
+        return self.epilogue.fused
+
+    @property
+    def advice(self) -> str | None:
+        return self.epilogue.advice
+
+    def run(self, environment: Environment) -> None:
+        x, form, epilogue = self.reader.x, self.form, self.epilogue
+        shape = permuted(x.shape, form.order)
+        y, *moments = form.function(epilogue.activation, epilogue.result.value.dtype)(
+            environment.take(x, form.order),
+            *form.coefficients(self.reader, environment),
+            epilogue.residual and epilogue.residual.take(environment, form.order, shape),
+        )
+        epilogue.result.put(environment, y, form.order)
+        for index, aligned in self.statistics:
+            if aligned.value.users:
+                aligned.put(environment, moments[index], form.order)
 
 
 def _replace(graph: Graph, anchor: Node, match: _Match, backend: Backend) -> str | None:
@@ -183,29 +227,12 @@ def _replace(graph: Graph, anchor: Node, match: _Match, backend: Backend) -> str
             return f"there is no kernel for {value.dtype}"
     if _is_spread_read_elsewhere(match):
         return _READ_ELSEWHERE
-    epilogue = _epilogue(match)
-    operands = [*(parameter.value for parameter in form.parameters), *epilogue.inputs]
+    norm = Norm(reader, form, _epilogue(match))
     statistics = _statistics(match) if form.op == "batch_norm" else []
-    if depends_on(operands, [aligned.value for _, aligned in statistics]):
-        statistics = []
-    function = form.function(epilogue.activation, epilogue.result.value.dtype)
-    shape = permuted(x.shape, form.order)
-
-    def run(environment: Environment) -> None:
-        y, *moments = function(
-            environment.take(x, form.order),
-            *form.coefficients(reader, environment),
-            epilogue.residual and epilogue.residual.take(environment, form.order, shape),
-        )
-        epilogue.result.put(environment, y, form.order)
-        for index, aligned in statistics:
-            if aligned.value.users:
-                aligned.put(environment, moments[index], form.order)
-
-    kernel = Kernel(form.op, run, epilogue.fused, epilogue.advice)
-    routes = [route for _, route in routes_of(kernel, [x, *operands], backend)]
+    if not depends_on(norm.inputs[1:], [aligned.value for _, aligned in statistics]):
+        norm = replace(norm, statistics=tuple(statistics))
+    routes = [route for _, route in routes_of(norm, norm.inputs, backend)]
     if all(map(is_ruled_out, routes)):
         return routes[0].reason  # type: ignore[union-attr]
-    outputs = [epilogue.result.value, *(aligned.value for _, aligned in statistics)]
-    graph.replace(anchor, kernel, [x, *operands], outputs)
+    graph.install(anchor, norm)
     return None

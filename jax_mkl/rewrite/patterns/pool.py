@@ -1,7 +1,7 @@
 """Window reductions, in the order in which their input is held, with what belongs to them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -33,6 +33,7 @@ REDUCTIONS = {
     "reduce_window_sum": Reduction.SUM,
 }
 _WINDOW = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
+_NAMES = {Reduction.MAX: "max_pool", Reduction.MIN: "min_pool", Reduction.SUM: "sum_pool"}
 _SELECTORS = {Reduction.MAX: lax.ge_p, Reduction.MIN: lax.le_p}
 
 
@@ -46,14 +47,82 @@ def replace_all(graph: Graph, backend: Backend, fuses: bool) -> None:
             single.replace(graph, node, rule)
 
 
-@dataclass
-class _Pool:
+@dataclass(frozen=True)
+class Pool(Kernel):
+    """``clamp(reduction of each window of the source)``."""
+
     source: Aligned
     result: Aligned
     reduction: Reduction
-    clamp: Activation
     pooling: Pooling
     order: Order
+    shape: tuple[Any, ...]  # Of the source, in that order.
+    backend: Backend
+    clamp: Activation = field(default_factory=Activation)
+    # Where each window's winner lies, if the program holds the gradient too.
+    workspace: Value | None = None
+
+    @property
+    def op(self) -> str:
+        return _NAMES.get(self.reduction, "avg_pool")
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self.source.value]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [self.result.value, *([self.workspace] if self.workspace else [])]
+
+    @property
+    def fused(self) -> list[str]:
+        return [str(self.clamp)] * bool(self.clamp)
+
+    def run(self, environment: Environment) -> None:
+        x = self.pooling.prepare(self.source.take(environment, self.order, self.shape))
+        params: dict[str, Any] = {
+            "at": self.pooling.at,
+            "reduction": self.reduction,
+            "clamp": self.clamp,
+            "backend": self.backend,
+        }
+        if self.reduction in _SELECTORS:
+            y, *offsets = max_pool_op(x, workspace=self.workspace is not None, **params)
+            if self.workspace:
+                environment.put(self.workspace, offsets[0])
+        else:
+            (y,) = avg_pool_op(x, **params)
+        self.result.put(environment, self.pooling.restore(y), self.order)
+
+
+@dataclass(frozen=True)
+class PoolGradient(Kernel):
+    """A ``select_and_scatter_add`` that reads the workspace of its own pool."""
+
+    pool: Pool
+    dy: Value
+    workspace: Value
+    dx: Value
+
+    @property
+    def op(self) -> str:
+        return "max_pool_backward"
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self.dy, self.workspace]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [self.dx]
+
+    def run(self, environment: Environment) -> None:
+        pooling, order = self.pool.pooling, self.pool.order
+        dy, offsets = environment.take(self.dy, order), environment.take(self.workspace)
+        (dx,) = max_pool_backward_op(
+            pooling.prepare(dy), offsets, at=pooling.at, backend=self.pool.backend
+        )
+        environment.put_result(self.dx, pooling.restore(dx), order)
 
 
 def _replace_reduction(graph: Graph, node: Node, backend: Backend, fuses: bool) -> None:
@@ -67,32 +136,19 @@ def _replace_reduction(graph: Graph, node: Node, backend: Backend, fuses: bool) 
     pooling = as_pooling(aval, **window)
     assert not isinstance(pooling, Declined)
     ends = Aligned.itself(x), Aligned.itself(node.output)
-    pool = _Pool(*ends, REDUCTIONS[node.name], Activation(), pooling, order)
+    pool = Pool(*ends, REDUCTIONS[node.name], pooling, order, aval.shape, backend)
     gradients = [user for user in x.users if _is_gradient(user, node)]
-    if fuses and not gradients:
-        if pool.reduction == Reduction.SUM:
-            _take_division(pool, node)
-        else:
-            _take_clamp(pool)
+    if not gradients:
+        if fuses:
+            is_sum = pool.reduction == Reduction.SUM
+            pool = _with_division(pool, node) if is_sum else _with_clamp(pool)
+        graph.install(node, pool)
+        return
     shape = pooling.shape(pooling.at.output_shape)
     workspace = Value(jax.core.ShapedArray(shape, pooling.at.workspace_dtype))
-
-    def run(environment: Environment) -> None:
-        operand = pooling.prepare(pool.source.take(environment, order, aval.shape))
-        params = {"at": pooling.at, "reduction": pool.reduction, "clamp": pool.clamp}
-        if pool.reduction in _SELECTORS:
-            y, *offsets = max_pool_op(operand, workspace=bool(gradients), backend=backend, **params)
-            environment.put(workspace, offsets[0] if offsets else None)
-        else:
-            (y,) = avg_pool_op(operand, backend=backend, **params)
-        pool.result.put(environment, pooling.restore(y), order)
-
-    names = {Reduction.MAX: "max_pool", Reduction.MIN: "min_pool", Reduction.SUM: "sum_pool"}
-    fused = [str(pool.clamp)] * bool(pool.clamp)
-    kernel = Kernel(names.get(pool.reduction, "avg_pool"), run, fused)
-    graph.replace(node, kernel, [pool.source.value], [pool.result.value, workspace])
+    graph.install(node, replace(pool, workspace=workspace))
     for gradient in gradients:
-        _replace_gradient(graph, gradient, pool, workspace, backend)
+        graph.install(gradient, PoolGradient(pool, gradient.inputs[0], workspace, gradient.output))
 
 
 def _keeping_ties(order: Order, node: Node) -> Order:
@@ -115,35 +171,22 @@ def _is_gradient(user: Node, node: Node) -> bool:
     )
 
 
-def _replace_gradient(
-    graph: Graph, node: Node, pool: _Pool, workspace: Value, backend: Backend
-) -> None:
-    dy, pooling = node.inputs[0], pool.pooling
-
-    def run(environment: Environment) -> None:
-        operands = pooling.prepare(environment.take(dy, pool.order)), environment.take(workspace)
-        (dx,) = max_pool_backward_op(*operands, at=pooling.at, backend=backend)
-        environment.put_result(node.output, pooling.restore(dx), pool.order)
-
-    graph.replace(node, Kernel("max_pool_backward", run), [dy, workspace], node.outputs)
-
-
-def _take_clamp(pool: _Pool) -> None:
+def _with_clamp(pool: Pool) -> Pool:
     """A ReLU commutes with taking the largest element, and so do their derivatives."""
     after = pool.result.past_views()
     user = after.value.sole_user
     if user and user.name in CLAMPS:
-        pool.clamp = parse_activation("accelerate", user.name, user.output.dtype)
-        pool.result = after.beside(user.output)
-        return
+        clamp = parse_activation("accelerate", user.name, user.output.dtype)
+        return replace(pool, clamp=clamp, result=after.beside(user.output))
     before = pool.source
     while (node := before.value.producer) and before.value.sole_user:
         if node.name in CLAMPS and _every_window_has_input(pool.pooling.at.window):
-            pool.clamp = parse_activation("accelerate", node.name, node.output.dtype)
-            pool.source = before.beside(node.inputs[0])
+            clamp = parse_activation("accelerate", node.name, node.output.dtype)
+            return replace(pool, clamp=clamp, source=before.beside(node.inputs[0]))
         if (new := relabelled(node)) is None:
-            return
+            break
         before = Aligned(node.inputs[0], {old: before.axes[axis] for old, axis in new.items()})
+    return pool
 
 
 def _every_window_has_input(window: Window) -> bool:
@@ -152,18 +195,19 @@ def _every_window_has_input(window: Window) -> bool:
     return max(window.dilation) == 1 and all(0 <= min(pair) <= max(pair) < n for pair, n in sides)
 
 
-def _take_division(pool: _Pool, node: Node) -> None:
+def _with_division(pool: Pool, node: Node) -> Pool:
     found = arithmetic_on(pool.result, ["div", "mul"])
     if found is None or np.min(pool.pooling.at.window.padding) < 0:
-        return
+        return pool
     user, other, result = found
     size = pool.pooling.at.window.size
     divisor = size if user.name == "div" else 1 / size
     if other.value.constant is not None:
         if math.isclose(other.value.constant, divisor, rel_tol=2e-7):
-            pool.reduction, pool.result = Reduction.MEAN_WITH_PADDING, result
+            return replace(pool, reduction=Reduction.MEAN_WITH_PADDING, result=result)
     elif user.name == "div" and _counts_elements(other.before_views(), node):
-        pool.reduction, pool.result = Reduction.MEAN, result
+        return replace(pool, reduction=Reduction.MEAN, result=result)
+    return pool
 
 
 def _counts_elements(divisor: Aligned, total: Node) -> bool:

@@ -1,10 +1,11 @@
 """Applying the single-op rules that ``enable`` also uses."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.routing import Declined
-from jax_mkl.rewrite.graph import Graph, Kernel, Node, Refusal
+from jax_mkl.rewrite.graph import Graph, Kernel, Node, Refusal, Value
 from jax_mkl.rewrite.layouts import Environment, long_axes
 from jax_mkl.rewrite.rules import RULES, Replacement
 
@@ -19,9 +20,30 @@ def ask(node: Node, backend: Backend, *avals: Any, **changes: Any) -> Replacemen
     return answer
 
 
-def replace(graph: Graph, node: Node, replacement: Replacement) -> None:
-    def run(environment: Environment) -> None:
-        (result,) = replacement(*map(environment.take, node.inputs))
-        environment.put_result(node.output, result, long_axes(node.output.shape))
+@dataclass(frozen=True)
+class Single(Kernel):
+    """One equation, as its rule replaces it."""
 
-    graph.replace(node, Kernel(replacement.op.name, run), node.inputs, node.outputs)
+    replacement: Replacement
+    operands: tuple[Value, ...]
+    result: Value
+
+    @property
+    def op(self) -> str:
+        return self.replacement.op.name
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.operands
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [self.result]
+
+    def run(self, environment: Environment) -> None:
+        (array,) = self.replacement(*map(environment.take, self.operands))
+        environment.put_result(self.result, array, long_axes(self.result.shape))
+
+
+def replace(graph: Graph, node: Node, replacement: Replacement) -> None:
+    graph.install(node, Single(replacement, tuple(node.inputs), node.output))

@@ -23,6 +23,7 @@ from jax_mkl.rewrite.patterns.layer import Product, has_bias, replace_layer
 
 # Fewer channels leave our vectors partly empty.
 _NARROWEST = 16
+_SPLIT = "it is split across devices along an axis other than its input's first"
 
 
 def _may_be_split_unseen(aval: Any) -> bool:
@@ -31,26 +32,50 @@ def _may_be_split_unseen(aval: Any) -> bool:
     return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
+def _objection(eqn: Any, index: int) -> str | None:
+    """Why operand ``index`` of a ``dot_general`` is not the weights of a layer worth taking."""
+    (contracted, batch), precision = eqn.params["dimension_numbers"], eqn.params["precision"]
+    w, x, dtype = eqn.invars[index].aval, eqn.invars[1 - index].aval, eqn.outvars[0].aval.dtype
+    if batch[0]:
+        return "there is no kernel for a batch of products"
+    if w.ndim != 2 or len(contracted[0]) != 1:
+        return "a kernel takes only a product with a matrix, summed over one axis"
+    if dtype not in KERNEL_FLOATS:
+        return f"there is no kernel for {dtype}"
+    if not w.dtype == x.dtype == dtype:
+        return "the operands and the result differ in type; give them one type"
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return "a named algorithm sets the types that it is computed in; leave `precision` out"
+    if _may_be_split_unseen(x) or _may_be_split_unseen(w):
+        return "an automatic mesh may split it along any axis; use an explicit mesh or shard_map"
+    (axis,) = contracted[1 - index]
+    if any(sharding.spec_of(w)) or sharding.spec_of(x)[axis]:
+        return _SPLIT
+    if any(map(jax.export.is_symbolic_dim, w.shape)):
+        return "the matrix has a symbolic size"
+    if min(w.shape) < _NARROWEST:
+        return f"a matrix with fewer than {_NARROWEST} rows or columns does not fill a vector"
+    rows, weights = element_count(x) // x.shape[axis], math.prod(w.shape)
+    if not costs.is_large_product(rows, weights):
+        return f"{rows} rows by {weights} weights do not pay for a call; a larger batch would"
+    return None
+
+
 def possible_weights(eqn: Any) -> list[int]:
     """The operands of a ``dot_general`` that could be the weights of a layer worth taking."""
-    (contracted, batch), precision = eqn.params["dimension_numbers"], eqn.params["precision"]
-    avals, dtype = [var.aval for var in eqn.invars], eqn.outvars[0].aval.dtype
-    # A named algorithm sets the types that the product is computed in.
-    is_named = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    if is_named or batch[0] or len(contracted[0]) != 1 or dtype not in KERNEL_FLOATS:
-        return []
-    if any(map(_may_be_split_unseen, avals)):
-        return []
+    return [index for index in (1, 0) if not _objection(eqn, index)]
 
-    def is_layer(x: Any, w: Any, axis: int) -> bool:
-        if w.ndim != 2 or not w.dtype == x.dtype == dtype:
-            return False
-        is_split = any(sharding.spec_of(w)) or sharding.spec_of(x)[axis]
-        if is_split or any(map(jax.export.is_symbolic_dim, w.shape)) or min(w.shape) < _NARROWEST:
-            return False
-        return costs.is_large_product(element_count(x) // x.shape[axis], math.prod(w.shape))
 
-    return [i for i in (1, 0) if is_layer(avals[1 - i], avals[i], contracted[1 - i][0])]
+def why_left(node: Node, backend: Backend) -> str:
+    """For a ``dot_general`` that was not replaced."""
+    if backend == "xla":
+        return 'backend("xla") is in force'
+    if not (indices := possible_weights(node.eqn)):
+        likeliest = max((1, 0), key=lambda i: len(node.inputs[i].shape) == 2)
+        return str(_objection(node.eqn, likeliest))
+    if any(any(sharding.spec_of(node.inputs[1 - index].aval)) for index in indices):
+        return _SPLIT
+    return "it sums over an axis that is not the last in memory, so would need a transpose"
 
 
 def product_of(node: Node) -> Product | None:

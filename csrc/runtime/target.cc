@@ -15,8 +15,8 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-constexpr size_t kMostArrays = 12;
-constexpr size_t kMostAttributes = 24;
+constexpr size_t kMostArrays = 20;
+constexpr size_t kMostAttributes = 40;
 
 // What the typed binding cannot pass on: which target this is, and its attributes as a plain list.
 thread_local const Target* current_target = nullptr;

@@ -1,5 +1,6 @@
 #include "kernels/conv/depthwise.h"
 
+#include "kernels/conv/bands.h"
 #include "kernels/conv/gradient.h"
 
 namespace jax_mkl::conv {
@@ -45,6 +46,7 @@ class Depthwise final : public Kernel {
     weights_ = ReserveFloats(outline_.l2_floats, threads);
     const std::vector<int64_t> weights = blocks_.Weights(machine.lanes());
     outline_.schedule = {weights, Stints(p, machine), threads, 32.0 * weights[0]};
+    bands_ = Bands(*this, outline_, p, blocks_[0].groups.size(), machine, threads);
     Describe(p, machine, outline_);
   }
 
@@ -56,8 +58,9 @@ class Depthwise final : public Kernel {
       if (std::exchange(held[worker], piece.block) != piece.block) {
         gemm::Pack(ViewOf(p_, buffers.factor, block), {weights, stride_ * gemm::kStepBytes});
       }
-      JAX_MKL_DISPATCH(DepthwiseLoops, Run)
-      ({p_, buffers, block.groups, piece.range, weights, stride_});
+      norm::Tally::Part* const tally =
+          BeginTally(buffers, piece, bands_.FirstPixel(piece.range.begin), block.Outputs(p_));
+      bands_.Run(buffers, block, piece.range, weights, stride_, tally, scratch, worker);
     });
   }
 
@@ -66,21 +69,25 @@ class Depthwise final : public Kernel {
   Blocks blocks_;
   int64_t stride_;
   Region weights_;
+  Bands bands_;
 };
 
 class DepthwiseGrad final : public GradientKernel {
  public:
   DepthwiseGrad(const Problem& p, const Machine& machine, int threads) : GradientKernel(p) {
     Share(CutFilter(p, machine), Stints(p, machine), machine.lanes(), threads);
+    bands_ = Bands(*this, outline_, p, blocks_[0].groups.size(), machine, threads);
     Describe(p, machine, outline_);
   }
 
  private:
-  void Sum(const Buffers& buffers, const Block& block, Range stints, float* sums, std::byte*,
-           int) const override {
+  void Sum(const Buffers& buffers, const Block& block, Range stints, float* sums,
+           std::byte* scratch, int worker) const override {
     std::fill_n(sums, (block.rows() + 1) * stride_, 0.0f);
-    JAX_MKL_DISPATCH(DepthwiseLoops, Run)({p_, buffers, block.groups, stints, sums, stride_});
+    bands_.Run(buffers, block, stints, sums, stride_, nullptr, scratch, worker);
   }
+
+  Bands bands_;
 };
 
 }  // namespace

@@ -21,6 +21,8 @@ struct DepthwiseTask {
   // outputs.
   float* matrix;
   int64_t stride;
+  gemm::Lookahead& lookahead;  // Its work counts the elements of the output, in whole runs.
+  int64_t ring = 0;            // If set, the source holds row r of the input at r % ring.
 };
 
 template <Isa>

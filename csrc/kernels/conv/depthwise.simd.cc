@@ -25,9 +25,10 @@ struct PixelRun {
 // Cuts stints into runs, and finds what each tap reads for them.
 class Walker {
  public:
-  Walker(const Problem& p, const void* source, const void* zeros)
+  Walker(const Problem& p, const void* source, int64_t ring, const void* zeros)
       : axes_(p.axes),
         per_row_(StintsPerRow(p, kIsa)),
+        ring_(ring ? ring : INT64_MAX),
         pixel_bytes_(p.input_channels() * SizeOf(p.dtype)),
         source_(reinterpret_cast<uintptr_t>(source)),
         zeros_(reinterpret_cast<uintptr_t>(zeros)),
@@ -74,7 +75,7 @@ class Walker {
       for (int64_t j = 0; 0 <= d && d < depth.input && j < height.taps; ++j) {
         const int64_t h = Position(height, at_height, j);
         if (h < 0 || h >= height.input) continue;
-        rows_.push_back({((image * depth.input + d) * height.input + h) * width.input,
+        rows_.push_back({((image * depth.input + d) * height.input + h) % ring_ * width.input,
                          (i * height.taps + j) * width.taps});
       }
     }
@@ -105,7 +106,7 @@ class Walker {
   }
 
   const std::array<Axis, 3> axes_;
-  const int64_t per_row_;
+  const int64_t per_row_, ring_;
   const uint64_t pixel_bytes_, source_, zeros_;
   std::vector<RunTap> taps_;
   std::vector<WindowRow> rows_;
@@ -139,11 +140,13 @@ class Runner {
   template <bool kGradient>
   [[gnu::noinline]] void Run(const PixelRun& run) const {
     const auto [begin, end] = task_.groups;
+    int64_t wait = task_.lookahead.wait;
     const auto pass = [&]<int kVectors, bool kMixes>(int64_t group, int64_t groups, int64_t inputs,
                                                      int64_t outputs) JAX_MKL_INLINE_LAMBDA {
       const Pass some{task_.matrix + (group - begin) * outputs, group * inputs, group * outputs,
                       static_cast<int>(groups * inputs), static_cast<int>(groups * outputs)};
-      FetchNextRun<kVectors>(run, some);
+      if (!task_.ring) FetchNextRun<kVectors>(run, some);
+      for (wait -= kRun * kVectors * some.outputs; wait < 0;) wait += task_.lookahead.Fetch();
       kGradient ? Accumulate<kVectors, kMixes>(run, some) : Apply<kVectors, kMixes>(run, some);
     };
     int64_t at = begin;
@@ -158,6 +161,7 @@ class Runner {
     for (; at < end; at += per_vector_) {
       pass.template operator()<1, true>(at, std::min(end - at, per_vector_), p_.inputs, p_.outputs);
     }
+    task_.lookahead.wait = wait;
   }
 
  private:
@@ -284,7 +288,7 @@ template <Isa kTarget>
 void DepthwiseLoops<kTarget>::Run(const DepthwiseTask& task) {
   const Problem& p = task.problem;
   const std::vector<float> zeros(std::max(p.input_channels(), p.output_channels()));
-  Walker walker(p, task.buffers.source, zeros.data());
+  Walker walker(p, task.buffers.source, task.ring, zeros.data());
   WithFloatType(p.dtype, [&]<class T>(T) {
     const Runner<T> runner(task, zeros.data());
     walker.ForRuns(task.stints, [&](const PixelRun& run) {

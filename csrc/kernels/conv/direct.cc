@@ -65,7 +65,12 @@ Direct::Direct(const Problem& given, const Machine& machine, int threads)
   in_result_ = p_.dtype == DType::kF32 && !p_.block && !p_.filter.folded && !chunked;
   stride_ = in_result_ ? p_.output_channels() : gemm::SkewedStride(columns);
 
-  source_ = Source(*this, given, p_, stretch_, threads);
+  outline_.runs_tally = true;
+  // Each block of columns reads the input anew, as would each tap of a window.
+  outline_.runs_prologues =
+      p_.pointwise() && RepaysPrologue(p_.source_cycles, blocks_.columns.count);
+  const bool has_prologue = outline_.runs_prologues && p_.source_cycles > 0;
+  source_ = Source(*this, given, p_, stretch_, threads, has_prologue * p_.input_channels());
   packed_ = ReserveFloats(packs_ * size, threads);
   sums_ = ReserveFloats(
       !in_result_ * std::min(chunked ? kPassPixels : stretch_, p_.pixels()) * stride_, threads);
@@ -106,11 +111,14 @@ double Direct::Cycles(const Machine& machine) const {
 }
 
 void Direct::Run(const Threads& threads, const Buffers& buffers, std::byte* scratch) const {
-  const void* source = source_.Prepare(threads, buffers, scratch);
+  const Buffers prepared = source_.Prepare(threads, buffers, scratch);
   std::vector<int64_t> held(threads.count(), -1);
   ForPieces(threads, [&](const gemm::Schedule::Piece& piece, int worker) {
-    Task task{buffers, source, scratch, worker, held[worker]};
+    const Range channels = blocks_[piece.block * blocks_.chunks()].Outputs(p_);
+    Task task{prepared, scratch, worker, held[worker],
+              BeginTally(buffers, piece, piece.range.begin, channels)};
     RunColumns(task, piece.range, piece.block);
+    if (task.tally) task.tally->End();
   });
 }
 
@@ -127,7 +135,9 @@ void Direct::RunColumns(Task& task, Range all, int64_t columns) const {
                                        (chunks > 1) * (pixels.begin - pass.begin) * stride_;
         LookAhead(task, pass, pixels, index, block);
         Multiply(task, pixels, block, panels, sums);
-        if (block.ends(p_)) Finish(task, pixels, block, sums);
+        if (!block.ends(p_)) continue;
+        Finish(task, pixels, block, sums);
+        if (task.tally) task.tally->Reach(pixels.end);
       }
     }
   }
@@ -153,7 +163,7 @@ void Direct::LookAhead(Task& task, Range pass, Range pixels, int64_t index,
   if (streams_filter_ && pixels.end == pass.end && index + 1 < blocks_.count()) {
     Fetch(ViewOf(p_, task.buffers.factor, blocks_[index + 1]), task.lookahead);
   }
-  source_.Fetch(task.source, windows_, next, steps, task.lookahead);
+  source_.Fetch(task.buffers, windows_, next, steps, task.lookahead);
   const auto fetch = [&](const void* array, DType dtype, Range some) {
     if (!array || !block.ends(p_) || p_.block) return;
     const int64_t size = SizeOf(dtype), stride = p_.output_channels() * size;
@@ -162,12 +172,13 @@ void Direct::LookAhead(Task& task, Range pass, Range pixels, int64_t index,
   };
   fetch(task.buffers.result, p_.result_dtype, in_result_ ? next : pixels);
   fetch(task.buffers.residual, p_.residual_dtype, pixels);
+  if (task.tally && block.ends(p_)) task.tally->Fetch(pixels, task.lookahead);
 }
 
 void Direct::Multiply(Task& task, Range pixels, const Block& block, const Panels& panels,
                       float* sums) const {
   const void* source =
-      source_.Read(task.source, pixels, block.Inputs(p_), task.scratch, task.worker);
+      source_.Read(task.buffers, pixels, block.Inputs(p_), task.scratch, task.worker);
   const void* bias = in_result_ ? task.buffers.bias : nullptr;
   std::vector<uint32_t> offsets;
   windows_.Sort(pixels, task.sorted);

@@ -14,11 +14,11 @@ class Direct : public Kernel {
 
  protected:
   struct Task {
-    const Buffers& buffers;
-    const void* source;
+    const Buffers& buffers;  // As the source has prepared them.
     std::byte* scratch;
     int worker;
     int64_t& held;  // The block that the worker has packed.
+    norm::Tally::Part* tally = nullptr;
     Windows::Sorted sorted = {};
     std::vector<gemm::Segment> segments = {};
     gemm::Lookahead lookahead = {};

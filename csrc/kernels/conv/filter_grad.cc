@@ -57,9 +57,13 @@ class FilterGrad final : public GradientKernel {
     const bool compacts = p_.inputs >= 64 && p_.input_channels() * p_.axes[2].stride >= 512 &&
                           largest.columns.size() * p_.taps() >= 128 &&
                           reached * pitch <= 4 * blocking.block_size;
-    source_ = Source(*this, given, p_, reached, threads, compacts * pitch);
-    pixel_bytes_ = compacts ? pitch * kStepBytes : windows_.pixel_bytes();
-    joins_ = p_.joins_taps() && blocks.steps.count == 1 && !p_.axes[2].padded() && !compacts;
+    outline_.runs_prologues = (p_.pointwise() || p_.source_cycles == 0) &&
+                              RepaysPrologue(p_.source_cycles, blocks.columns.count) &&
+                              RepaysPrologue(p_.factor_cycles, blocks.chunks());
+    const bool copies = compacts || (outline_.runs_prologues && p_.source_cycles > 0);
+    source_ = Source(*this, given, p_, reached, threads, copies * pitch);
+    pixel_bytes_ = copies ? pitch * kStepBytes : windows_.pixel_bytes();
+    joins_ = p_.joins_taps() && blocks.steps.count == 1 && !p_.axes[2].padded() && !copies;
     dy_ = ReserveFloats(stretch_ * width_, threads);
     ones_.assign(p_.has_bias * stretch_, p_.paired ? 0x3f80'3f80 : 0x3f80'0000);
 
@@ -77,9 +81,11 @@ class FilterGrad final : public GradientKernel {
 
   void Run(const Threads& threads, const Buffers& given, std::byte* scratch) const override {
     Buffers buffers = given;
-    if (reversed_) std::swap(buffers.source, buffers.factor);
-    buffers.source = source_.Prepare(threads, buffers, scratch);
-    GradientKernel::Run(threads, buffers, scratch);
+    if (reversed_) {
+      std::swap(buffers.source, buffers.factor);
+      std::swap(buffers.source_prologue, buffers.factor_prologue);
+    }
+    GradientKernel::Run(threads, source_.Prepare(threads, buffers, scratch), scratch);
   }
 
  private:
@@ -152,11 +158,12 @@ class FilterGrad final : public GradientKernel {
     const gemm::View dy = ViewOfDy(buffers, next, outputs);
     const int64_t size = SizeOf(p_.dtype);
     lookahead.Restart(pixels.size() * outputs.size() * (block.rows() * windows_.inside()));
-    for (int half = 0; half <= p_.paired; ++half) {
+    if (buffers.factor_prologue) buffers.factor_prologue->Fetch(next, outputs, lookahead);
+    for (int half = 0; !buffers.factor_prologue && half <= p_.paired; ++half) {
       lookahead.Add(dy.array, (dy.offset + half * dy.twin) * size, outputs.size() * size,
                     next.size(), p_.output_channels() * size);
     }
-    source_.Fetch(buffers.source, windows_, next, block.Inputs(p_), lookahead);
+    source_.Fetch(buffers, windows_, next, block.Inputs(p_), lookahead);
   }
 
   void Sum(const Buffers& buffers, const Block& block, Range all, float* sums, std::byte* scratch,
@@ -169,14 +176,18 @@ class FilterGrad final : public GradientKernel {
     gemm::Lookahead lookahead;
     for (const Range pixels : Pieces(all, stretch_)) {
       const Range read = FindTaps(pixels, block.taps, found, segments);
-      const void* x = source_.Read(buffers.source, read, block.Inputs(p_), scratch, worker);
+      const void* x = source_.Read(buffers, read, block.Inputs(p_), scratch, worker);
       LookAhead(buffers, block, pixels, lookahead);
       const gemm::Segment every_pixel{0, 0, pixels.size()};
       for (int64_t index = 0; index < block.groups.size(); ++index) {
         const Block group = block.Group(block.groups.begin + index);
         const Range outputs = group.Outputs(p_);
         for (const Range panel : Pieces(outputs, width_, width_)) {
-          gemm::Pack(ViewOfDy(buffers, pixels, panel), dy);
+          if (buffers.factor_prologue) {
+            buffers.factor_prologue->Run(pixels, panel, dy_.in(scratch, worker), width_);
+          } else {
+            gemm::Pack(ViewOfDy(buffers, pixels, panel), dy);
+          }
           float* first = sums + index * p_.outputs + (panel.begin - outputs.begin);
           const auto multiply = [&](Range rows, const void* a, auto some, int64_t step) {
             gemm::Multiply({rows.size(),
@@ -232,6 +243,7 @@ Planned PlanReversedFilterGrad(const Problem& problem, const Machine& machine, i
   if (!std::ranges::all_of(problem.axes, reads_all)) return nullptr;
   Problem reversed = problem.Reversed();
   reversed.has_bias = false;
+  std::swap(reversed.source_cycles, reversed.factor_cycles);
   return std::make_unique<FilterGrad>(InPairsIfItCanBe(reversed, machine), true, machine, threads);
 }
 

@@ -44,7 +44,7 @@ void GradientKernel::Share(const Blocks& blocks, int64_t length, int lanes, int 
 
 void GradientKernel::Run(const Threads& threads, const Buffers& buffers, std::byte* scratch) const {
   ForPieces(threads, [&](const gemm::Schedule::Piece& piece, int worker) {
-    const int64_t slot = slots_[&piece - outline_.schedule.pieces().data()];
+    const int64_t slot = slots_[IndexOf(piece)];
     float* sums = slot < 0 ? whole_.in(scratch, worker) : partial_.in(scratch, slot);
     Sum(buffers, blocks_[piece.block], piece.range, sums, scratch, worker);
     if (slot < 0) Write(buffers, blocks_[piece.block], sums);

@@ -34,7 +34,11 @@ struct Outline {
   gemm::Schedule schedule = {};
   bool leaves_bias_grad = false;  // To another kernel.
   bool widens = false;            // Whether it is oneDNN's, and computes a half type in float32.
+  bool runs_prologues = false, runs_tally = false;
 };
+
+// Whether a prologue that is repeated so often still takes less than a pass over memory.
+inline bool RepaysPrologue(int cycles, int64_t repeats) { return cycles * repeats <= 20; }
 
 class Kernel {
  public:
@@ -81,6 +85,16 @@ class Kernel {
     threads.For(outline_.schedule.tasks(), [&](int64_t task, int worker) {
       for (const gemm::Schedule::Piece& piece : outline_.schedule[task]) body(piece, worker);
     });
+  }
+
+  int64_t IndexOf(const gemm::Schedule::Piece& piece) const {
+    return &piece - outline_.schedule.pieces().data();
+  }
+
+  // Null if the call has no tally.
+  norm::Tally::Part* BeginTally(const Buffers& buffers, const gemm::Schedule::Piece& piece,
+                                int64_t first_pixel, Range channels) const {
+    return buffers.tally ? &buffers.tally->Begin(IndexOf(piece), first_pixel, channels) : nullptr;
   }
 
   Outline outline_;

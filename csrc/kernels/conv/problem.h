@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "gemm/epilogue.h"
+#include "kernels/norm/fused.h"
 #include "runtime/call.h"
 
 namespace jax_mkl::conv {
@@ -61,6 +62,8 @@ struct Problem {
   // Whether this is the first half of a batch, whose pixels are multiplied in pairs with those of
   // the second half. Only the filter's gradient, which sums over both, can be computed so.
   bool paired = false;
+  // What the prologues of the source and the factor take for each vector, or 0 where there is none.
+  int source_cycles = 0, factor_cycles = 0;
 
   // As the target is named.
   std::string_view operation() const {
@@ -106,6 +109,10 @@ struct Buffers {
   void* bias_grad = nullptr;
   gemm::Quantization quantization = {};
   uint8_t zero = 0;  // The unsigned byte that stands for zero in the source.
+  // Only for a kernel whose outline says that it runs them. A prologue stands in for its array.
+  const norm::Prologue* source_prologue = nullptr;
+  const norm::Prologue* factor_prologue = nullptr;
+  norm::Tally* tally = nullptr;  // With a part for each piece of the schedule.
 };
 
 inline gemm::Epilogue EpilogueOf(const Problem& p, const Buffers& b) {

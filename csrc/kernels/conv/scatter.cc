@@ -59,27 +59,31 @@ class Scatter final : public Direct {
 
   void Run(const Threads& threads, const Buffers& buffers, std::byte* scratch) const override {
     const gemm::Epilogue epilogue = EpilogueOf(p_, buffers);
-    const Buffers factors{buffers.source, buffers.factor};
-    const void* source = source_.Prepare(threads, buffers, scratch);
+    Buffers factors{source_.Prepare(threads, buffers, scratch).source, buffers.factor};
+    factors.source_prologue = buffers.source_prologue;
     const int64_t channels = back_.input_channels();
     std::vector<int64_t> held(threads.count(), -1);
     ForPieces(threads, [&](const gemm::Schedule::Piece& piece, int worker) {
       const Range all{piece.range.begin * unit_,
                       std::min(piece.range.end * unit_, back_.batch * back_.input_pixels())};
+      norm::Tally::Part* const tally = BeginTally(buffers, piece, all.begin, {0, channels});
       for (const Range pixels : Pieces(all, band_, unit_)) {
         const Range owned{pixels.begin * channels, pixels.end * channels};
         const Range reaching{FirstFrom(pixels.begin, true), FirstFrom(pixels.end - 1, false, 1)};
         float* sums = p_.dtype == DType::kF32 ? static_cast<float*>(buffers.result) + owned.begin
                                               : result_.in(scratch, worker);
         std::fill_n(sums, owned.size(), 0.0f);
-        Band band{{factors, source, scratch, worker, held[worker]}, sums, owned};
+        Band band{{factors, scratch, worker, held[worker]}, sums, owned};
         for (int64_t i = 0; reaching.size() > 0 && i < blocks_.count() / blocks_.chunks(); ++i) {
           RunColumns(band, reaching, i);
         }
-        if (epilogue.trivial()) continue;
-        gemm::Finish(epilogue,
-                     {sums, channels, pixels.size(), {0, channels}, owned.begin, channels});
+        if (!epilogue.trivial()) {
+          gemm::Finish(epilogue,
+                       {sums, channels, pixels.size(), {0, channels}, owned.begin, channels});
+        }
+        if (tally) tally->Reach(pixels.end);
       }
+      if (tally) tally->End();
     });
   }
 

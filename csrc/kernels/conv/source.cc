@@ -45,9 +45,8 @@ void Source::Copy(const Buffers& buffers, Range pixels, std::byte* to) const {
   }
 }
 
-const void* Source::Prepare(const Threads& threads, const Buffers& buffers,
-                            std::byte* scratch) const {
-  if (!whole_) return buffers.source;
+Buffers Source::Prepare(const Threads& threads, const Buffers& buffers, std::byte* scratch) const {
+  if (!whole_) return buffers;
   const Problem& p = problem_;
   const int64_t pixels = p.batch * p.input_pixels(), bytes = p.groups * p.steps() * kStepBytes;
   const bool pads = row_.input != p.axes[2].input;
@@ -66,31 +65,38 @@ const void* Source::Prepare(const Threads& threads, const Buffers& buffers,
       if (column + count == length) std::memset(row + (low + length) * bytes, 0, high * bytes);
     }
   });
-  return copy;
+  Buffers prepared = buffers;
+  prepared.source = copy;
+  return prepared;
 }
 
-void Source::Fetch(const void* prepared, const Windows& windows, Range pixels, Range steps,
+void Source::Fetch(const Buffers& prepared, const Windows& windows, Range pixels, Range steps,
                    gemm::Lookahead& lookahead) const {
+  if (prepared.source_prologue) return prepared.source_prologue->Fetch(pixels, steps, lookahead);
   const int64_t size = pitch_ ? SizeOf(problem_.dtype) : kStepBytes;
   for (int half = 0; half <= (pitch_ && problem_.paired); ++half) {
-    windows.Fetch(pixels, Advance(prepared, half * twin() * size),
+    windows.Fetch(pixels, Advance(prepared.source, half * twin() * size),
                   problem_.groups * problem_.steps() * size, {steps.begin * size, steps.end * size},
                   lookahead);
   }
 }
 
-const void* Source::Read(const void* prepared, Range pixels, Range channels, std::byte* scratch,
+const void* Source::Read(const Buffers& prepared, Range pixels, Range channels, std::byte* scratch,
                          int worker) const {
-  if (!pitch_) return prepared;
+  if (!pitch_) return prepared.source;
   const int64_t stride = problem_.input_channels();
   float* const room = copy_.in(scratch, worker);
-  gemm::Pack({problem_.dtype,
-              prepared,
-              pixels.begin * stride + channels.begin,
-              {pixels.size(), stride},
-              {channels.size(), 1},
-              twin()},
-             {room, pitch_ * kStepBytes});
+  if (prepared.source_prologue) {
+    prepared.source_prologue->Run(pixels, channels, room, pitch_);
+  } else {
+    gemm::Pack({problem_.dtype,
+                prepared.source,
+                pixels.begin * stride + channels.begin,
+                {pixels.size(), stride},
+                {channels.size(), 1},
+                twin()},
+               {room, pitch_ * kStepBytes});
+  }
   return Advance(room, -(pixels.begin * pitch_ + channels.begin) * kStepBytes);
 }
 

@@ -17,17 +17,17 @@ class Source {
   Source() = default;
   // `read` is `problem`, or that with padded rows. No stretch reads more than `stretch` pixels.
   // With a `pitch`, each worker copies what it is about to read, and puts the pixels that many
-  // floats apart.
+  // floats apart. A prologue needs one, and makes that copy.
   Source(Kernel& kernel, const Problem& problem, const Problem& read, int64_t stretch, int threads,
          int64_t pitch = 0);
 
-  // Once for each run. Gives what takes the input's place.
-  const void* Prepare(const Threads& threads, const Buffers& buffers, std::byte* scratch) const;
+  // Once for each run. Gives the buffers with what takes the input's place.
+  Buffers Prepare(const Threads& threads, const Buffers& buffers, std::byte* scratch) const;
   // Looks ahead in that, to these steps of what the windows of these pixels read.
-  void Fetch(const void* prepared, const Windows& windows, Range pixels, Range steps,
+  void Fetch(const Buffers& prepared, const Windows& windows, Range pixels, Range steps,
              gemm::Lookahead& lookahead) const;
   // The start of an input in which the microkernel can read these channels of these pixels.
-  const void* Read(const void* prepared, Range pixels, Range channels, std::byte* scratch,
+  const void* Read(const Buffers& prepared, Range pixels, Range channels, std::byte* scratch,
                    int worker) const;
 
  private:

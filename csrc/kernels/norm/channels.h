@@ -17,13 +17,19 @@ struct ChannelShape {
 // The most columns in a tile, and how many arrays of that many floats a worker needs.
 inline constexpr int64_t kMostColumns = 1024;
 inline constexpr int64_t kColumnArrays = 5;
+// The most lines of a tile, which are few enough to sum in float32.
+inline constexpr int64_t kMostLines = 256;
+// This many lines are swept together, so that a column's coefficients and sums stay in registers.
+inline constexpr int64_t kLinesTogether = 4;
 
 // One task's part of one problem.
 struct Tile {
   int64_t offset;       // Of its first element.
   int64_t origin;       // The offset of the problem's first element in the tile's first channel.
   int64_t coefficient;  // The index of its first channel in [problems, channels].
+  int64_t row;          // The index of its first row in [problems, rows].
   int64_t rows, channels, inner;
+  int64_t ahead;  // How many elements ahead to prefetch.
   // With 0, each run of `inner` elements is swept on its own. Otherwise the vectors lie across
   // channels, and this many whole rows are laid side by side to fill them.
   int64_t fold;
@@ -45,8 +51,18 @@ struct ChannelArrays {
   const float* bias = nullptr;
   const float* constant = nullptr;
   const float* slope = nullptr;
+  const void* addend = nullptr;
   void* out = nullptr;
+  // How much longer the rows of these two are than those of x. Tiles must then have a fold of 1.
+  int64_t addend_skew = 0, out_skew = 0;
 };
+
+// Moves the sums of `count` values and of their squares to an origin that is `distance` lower.
+inline void AddMoments(double count, double distance, double sum, double squares, double& total,
+                       double& total_squares) {
+  total += sum + count * distance;
+  total_squares += squares + distance * (2 * sum + count * distance);
+}
 
 // Below, g is dy times the activation's derivative.
 template <Isa>
@@ -58,7 +74,7 @@ struct ChannelLoops {
   static void Affine(const ChannelArrays& arrays, const Tile& tile);
   // The sums of g and of g * centred, and out = g if there is an `out`.
   static void GradSums(const ChannelArrays& arrays, const Tile& tile);
-  // out = g * gain (+ constant + slope * centred). The activation must be a clamp.
+  // out = g * gain (+ constant + slope * centred) (+ addend). The activation must be a clamp.
   static void InputGrad(const ChannelArrays& arrays, const Tile& tile);
 };
 

@@ -16,15 +16,22 @@ using Vectors = std::array<F32, kCount>;
 template <size_t kCount>
 using Pointers = std::array<const float*, kCount>;
 
+// Where a vector lies, and how many of its lanes are elements. `row` counts only with a fold of 1.
+struct Place {
+  int64_t at, row;
+  int count;
+};
+
 // A tile whose vectors lie across channels, as lines of `width` columns. The last may be shorter.
 struct Band {
   Band(const ChannelShape& shape, const Tile& tile)
       : offset(tile.offset),
+        row(tile.row),
         stride(tile.fold * shape.channels * shape.inner),
         width(tile.fold * tile.channels * tile.inner),
         size(tile.rows * tile.channels * tile.inner) {}
 
-  int64_t offset, stride, width, size;
+  int64_t offset, row, stride, width, size;
 };
 
 // Calls visit(channel, column, the tile's rows that the column has).
@@ -41,13 +48,6 @@ JAX_MKL_INLINE void ForColumns(const Tile& tile, const Visit& visit) {
       }
     }
   }
-}
-
-// How many elements ahead to prefetch, so as to stay in the tile's columns.
-int64_t Lookahead(const ChannelShape& shape, const Tile& tile) {
-  constexpr int64_t kElements = 1024;
-  const bool has_gaps = tile.fold && tile.channels < shape.channels;
-  return has_gaps ? RoundUp(kElements, shape.channels * shape.inner) : kElements;
 }
 
 // One coefficient for each column.
@@ -69,7 +69,7 @@ float* ColumnSums(const Tile& tile, int64_t sum) {
   ForColumns(tile, [&](int64_t channel, int64_t column, double) { to[channel] += from[column]; });
 }
 
-// Sums, column by column, the kSums vectors that body(offset, count, coefficients) gives.
+// Sums, column by column, the kSums vectors that body(place, coefficients) gives.
 template <size_t kSums, size_t kCount, class Body>
 JAX_MKL_INLINE void SweepBand(const Band band, const Tile& tile, const Pointers<kCount> columns,
                               const Body body) {
@@ -78,16 +78,24 @@ JAX_MKL_INLINE void SweepBand(const Band band, const Tile& tile, const Pointers<
     sums[sum] = ColumnSums(tile, sum);
     std::fill_n(sums[sum], band.width, 0.0f);
   }
-  for (int64_t left = band.size, line = band.offset; left > 0; line += band.stride) {
-    ForVectors(std::min(left, band.width), [&](int64_t column, int count) JAX_MKL_INLINE_LAMBDA {
+  for (int64_t left = band.size, first = 0; left > 0;) {
+    const int64_t width = std::min(left, band.width);
+    const int64_t lines = left >= kLinesTogether * width ? kLinesTogether : 1;
+    ForVectors(width, [&](int64_t column, int count) JAX_MKL_INLINE_LAMBDA {
       Vectors<kCount> coefficients;
       for (size_t i = 0; i != kCount; ++i) coefficients[i] = Load(columns[i] + column, count);
-      const Vectors<kSums> terms = body(line + column, count, coefficients);
-      for (size_t sum = 0; sum != kSums; ++sum) {
-        Store(sums[sum] + column, Load(sums[sum] + column, count) + terms[sum], count);
+      Vectors<kSums> totals;
+      for (size_t sum = 0; sum != kSums; ++sum) totals[sum] = Load(sums[sum] + column, count);
+#pragma GCC unroll 1
+      for (int64_t line = first; line < first + lines; ++line) {
+        const Place place{band.offset + line * band.stride + column, band.row + line, count};
+        const Vectors<kSums> terms = body(place, coefficients);
+        for (size_t sum = 0; sum != kSums; ++sum) totals[sum] += terms[sum];
       }
+      for (size_t sum = 0; sum != kSums; ++sum) Store(sums[sum] + column, totals[sum], count);
     });
-    left -= band.width;
+    left -= lines * width;
+    first += lines;
   }
 }
 
@@ -101,7 +109,7 @@ JAX_MKL_INLINE void ForRuns(const ChannelShape shape, const Tile tile, const Vis
   }
 }
 
-// Runs body(offset, count, coefficients) over a tile, and sums its kSums results by channel.
+// Runs body(place, coefficients) over a tile, and sums its kSums results by channel.
 template <size_t kSums, size_t kCount, class Body>
 JAX_MKL_INLINE void Sweep(const ChannelShape& shape, const Tile& tile, Pointers<kCount> arrays,
                           const Body body) {
@@ -118,7 +126,7 @@ JAX_MKL_INLINE void Sweep(const ChannelShape& shape, const Tile& tile, Pointers<
       coefficients[i] = Splat(arrays[i][tile.coefficient + channel]);
     }
     const auto terms = [&](int64_t offset, int count) JAX_MKL_INLINE_LAMBDA {
-      return body(run + offset, count, coefficients);
+      return body(Place{run + offset, 0, count}, coefficients);
     };
     if constexpr (kSums == 0) {
       ForVectors(tile.inner, terms);
@@ -130,13 +138,6 @@ JAX_MKL_INLINE void Sweep(const ChannelShape& shape, const Tile& tile, Pointers<
 }
 
 JAX_MKL_INLINE F32 FiniteOrZero(F32 v) { return v - v == 0.0f ? v : F32{}; }
-
-// Moves the sums of `count` values and of their squares to an origin that is `distance` lower.
-JAX_MKL_INLINE void AddMoments(double count, double distance, double sum, double squares,
-                               double& total, double& total_squares) {
-  total += sum + count * distance;
-  total_squares += squares + distance * (2 * sum + count * distance);
-}
 
 [[gnu::noinline]] void AddColumnMoments(const Tile& tile, const float* shifts,
                                         const float* origins) {
@@ -155,7 +156,7 @@ constexpr int64_t kShiftElements = 64;
 template <class T>
 void BandMoments(const ChannelShape& shape, const Tile& tile, const T* x, const float* origins) {
   const Band band(shape, tile);
-  const int64_t ahead = Lookahead(shape, tile) * sizeof(T);
+  const int64_t ahead = tile.ahead * sizeof(T);
   float* shifts = tile.columns + kMostColumns;
   const int64_t lines = std::min(kShiftLines, tile.rows / tile.fold);
   ForVectors(band.width, [&](int64_t column, int count) JAX_MKL_INLINE_LAMBDA {
@@ -166,7 +167,8 @@ void BandMoments(const ChannelShape& shape, const Tile& tile, const T* x, const 
     Store(shifts + column, FiniteOrZero(sum * (1.0f / lines)), count);
   });
   SweepBand<2>(band, tile, Pointers<1>{shifts},
-               [=](int64_t at, int count, Vectors<1> shift) JAX_MKL_INLINE_LAMBDA {
+               [=](Place place, Vectors<1> shift) JAX_MKL_INLINE_LAMBDA {
+                 const auto [at, row, count] = place;
                  Prefetch(x + at, ahead);
                  const F32 shifted = Load(x + at, count) - shift[0];
                  return Vectors<2>{shifted, shifted * shifted};
@@ -178,7 +180,7 @@ template <class T>
 void RunMoments(const ChannelShape& shape, const Tile& tile, const T* x, const float* origins) {
   const int64_t few = std::min(kShiftElements, tile.inner);
   const float share = 1.0f / few;
-  const int64_t ahead = Lookahead(shape, tile) * sizeof(T);
+  const int64_t ahead = tile.ahead * sizeof(T);
   ForRuns(shape, tile, [&](int64_t channel, int64_t run) JAX_MKL_INLINE_LAMBDA {
     const auto [head] = Sums<1>(few, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
       return Vectors<1>{Load(x + run + at, count)};
@@ -217,7 +219,7 @@ void ChannelLoops<kSet>::Moments(const ChannelArrays& arrays, const Tile& tile, 
         origins[channel] = FiniteOrZero(Load(x + tile.origin + channel * inner, 1))[0];
       }
     }
-    if (kept) std::copy_n(origins, tile.channels, kept + tile.coefficient);
+    if (kept) std::copy_n(origins, tile.channels, kept);
     (tile.fold ? BandMoments<T> : RunMoments<T>)(arrays.shape, tile, x, origins);
   });
 }
@@ -225,19 +227,23 @@ void ChannelLoops<kSet>::Moments(const ChannelArrays& arrays, const Tile& tile, 
 template <Isa kSet>
 void ChannelLoops<kSet>::Affine(const ChannelArrays& arrays, const Tile& tile) {
   WithFloatType(arrays.dtype, [&]<class T>(T) {
-    const int64_t ahead = Lookahead(arrays.shape, tile) * sizeof(T);
+    const int64_t ahead = tile.ahead * sizeof(T);
     const T* x = static_cast<const T*>(arrays.x);
     const T* residual = static_cast<const T*>(arrays.residual);
     T* y = static_cast<T*>(arrays.out);
+    const int64_t skew = arrays.out_skew;
     WithActivation(arrays.activation, [&](auto function) {
       Sweep<0>(arrays.shape, tile, Pointers<3>{arrays.mean, arrays.gain, arrays.bias},
-               [=](int64_t at, int count, Vectors<3> coefficients) JAX_MKL_INLINE_LAMBDA {
+               [=](Place place, Vectors<3> coefficients) JAX_MKL_INLINE_LAMBDA {
+                 const auto [at, row, count] = place;
                  const auto [mean, gain, bias] = coefficients;
                  Prefetch(x + at, ahead);
                  F32 input = Scaled(Load(x + at, count) - mean, gain, bias);
+                 if (residual) Prefetch(residual + at, ahead);
                  if (residual) input += Load(residual + at, count);
-                 Prefetch(y + at, ahead);
-                 Store(y + at, function(input), count);
+                 T* const to = y + (at + row * skew);
+                 Prefetch(to, ahead);
+                 Store(to, function(input), count);
                  return Vectors<0>{};
                });
     });
@@ -247,7 +253,7 @@ void ChannelLoops<kSet>::Affine(const ChannelArrays& arrays, const Tile& tile) {
 template <Isa kSet>
 void ChannelLoops<kSet>::GradSums(const ChannelArrays& arrays, const Tile& tile) {
   WithFloatType(arrays.dtype, [&]<class T>(T) {
-    const int64_t ahead = Lookahead(arrays.shape, tile) * sizeof(T);
+    const int64_t ahead = tile.ahead * sizeof(T);
     const T* x = static_cast<const T*>(arrays.x);
     const T* dy = static_cast<const T*>(arrays.dy);
     const T* residual = static_cast<const T*>(arrays.residual);
@@ -255,7 +261,8 @@ void ChannelLoops<kSet>::GradSums(const ChannelArrays& arrays, const Tile& tile)
     T* out = static_cast<T*>(arrays.out);
     WithActivation(arrays.activation, [&](auto function) {
       Sweep<2>(arrays.shape, tile, Pointers<3>{arrays.mean, arrays.gain, arrays.bias},
-               [=](int64_t at, int count, Vectors<3> coefficients) JAX_MKL_INLINE_LAMBDA {
+               [=](Place place, Vectors<3> coefficients) JAX_MKL_INLINE_LAMBDA {
+                 const auto [at, row, count] = place;
                  const auto [mean, gain, bias] = coefficients;
                  Prefetch(x + at, ahead);
                  Prefetch(dy + at, ahead);
@@ -274,24 +281,35 @@ void ChannelLoops<kSet>::GradSums(const ChannelArrays& arrays, const Tile& tile)
 template <Isa kSet>
 void ChannelLoops<kSet>::InputGrad(const ChannelArrays& arrays, const Tile& tile) {
   WithFloatType(arrays.dtype, [&]<class T>(T) {
-    const int64_t ahead = Lookahead(arrays.shape, tile) * sizeof(T);
+    const int64_t ahead = tile.ahead * sizeof(T);
     const T* x = static_cast<const T*>(arrays.x);
     const T* dy = static_cast<const T*>(arrays.dy);
+    const T* addend = static_cast<const T*>(arrays.addend);
     T* dx = static_cast<T*>(arrays.out);
+    const int64_t addend_skew = arrays.addend_skew, skew = arrays.out_skew;
+    const int64_t addend_ahead = ahead + ahead / arrays.shape.channels * addend_skew;
     const ClampFunction clamp(arrays.activation);
     const bool corrected = arrays.constant;
     const Pointers<5> pointers{arrays.mean, arrays.gain, arrays.bias,
                                corrected ? arrays.constant : arrays.bias,
                                corrected ? arrays.slope : arrays.bias};
     Sweep<0>(arrays.shape, tile, pointers,
-             [=](int64_t at, int count, Vectors<5> coefficients) JAX_MKL_INLINE_LAMBDA {
+             [=](Place place, Vectors<5> coefficients) JAX_MKL_INLINE_LAMBDA {
+               const auto [at, row, count] = place;
                const auto [mean, gain, bias, constant, slope] = coefficients;
                Prefetch(x + at, ahead);
                Prefetch(dy + at, ahead);
                const F32 centred = Load(x + at, count) - mean;
                const F32 g = clamp.Backward(Scaled(centred, gain, bias), Load(dy + at, count));
-               Prefetch(dx + at, ahead);
-               Store(dx + at, g * gain + (corrected ? centred * slope + constant : F32{}), count);
+               F32 sum = g * gain + (corrected ? centred * slope + constant : F32{});
+               if (addend) {
+                 const T* const from = addend + (at + row * addend_skew);
+                 Prefetch(from, addend_ahead);
+                 sum += Load(from, count);
+               }
+               T* const to = dx + (at + row * skew);
+               Prefetch(to, ahead);
+               Store(to, sum, count);
                return Vectors<0>{};
              });
   });

@@ -13,9 +13,9 @@ constexpr int64_t kSmallestTile = 16 << 10;
 constexpr int64_t kLargestTile = 128 << 10;
 // A narrower band would wait for its own sums to be stored.
 constexpr int64_t kFewestColumns = 128;
-// Enough lines to pay for setting up the columns, and few enough to sum in float32.
+// Enough lines to pay for setting up the columns.
 constexpr int64_t kFewestLines = 32;
-constexpr int64_t kMostLines = 256;
+constexpr int64_t kPrefetchDistance = 1024;
 // A run must fill some vectors to pay for adding up their lanes.
 constexpr int64_t kShortRun = 64;
 constexpr int64_t kLongestRun = 16 << 10;
@@ -35,7 +35,7 @@ Tiling::Cut Tiling::Evenly(int64_t size, int64_t most, int64_t multiple) {
   return {step, CeilDiv(size, step)};
 }
 
-Tiling::Tiling(const ChannelShape& shape, int threads) : shape_(shape) {
+Tiling::Tiling(const ChannelShape& shape, int threads, bool may_fold) : shape_(shape) {
   const auto [problems, rows, channels, inner] = shape;
   const int64_t elements =
       std::clamp(problems * rows * channels * inner / (threads * kTasksPerThread), kSmallestTile,
@@ -44,7 +44,7 @@ Tiling::Tiling(const ChannelShape& shape, int threads) : shape_(shape) {
   if (inner == 1 || (inner < kShortRun && rows >= inner)) {
     inner_ = {inner, 1};
     channels_ = Evenly(channels, kMostColumns / inner, inner == 1 ? kMostLanes : 1);
-    fold_ = channels_.count == 1 ? FoldFor(channels * inner) : 1;
+    fold_ = may_fold && channels_.count == 1 ? FoldFor(channels * inner) : 1;
     const int64_t width = fold_ * std::min(channels, channels_.step) * inner;
     rows_ = Evenly(rows, std::clamp(elements / width, kFewestLines, kMostLines) * fold_, fold_);
   } else {
@@ -73,10 +73,13 @@ Tile Tiling::TileOf(int64_t task) const {
   tile.origin = task * shape_.rows * row_size + channel * shape_.inner;
   tile.offset = tile.origin + row * row_size + position;
   tile.coefficient = task * shape_.channels + channel;
+  tile.row = task * shape_.rows + row;
   tile.rows = std::min(rows_.step, shape_.rows - row);
   tile.channels = std::min(channels_.step, shape_.channels - channel);
   tile.inner = std::min(inner_.step, shape_.inner - position);
   tile.fold = std::min(fold_, tile.rows);
+  // Whole groups of lines, so as to stay in the tile's columns.
+  tile.ahead = RoundUp(kPrefetchDistance, std::max<int64_t>(kLinesTogether * fold_ * row_size, 1));
   return tile;
 }
 

@@ -10,7 +10,7 @@ namespace jax_mkl::norm {
 class Tiling {
  public:
   // `shape` must not be empty.
-  Tiling(const ChannelShape& shape, int threads);
+  Tiling(const ChannelShape& shape, int threads, bool may_fold = true);
 
   int64_t tasks() const { return shape_.problems * chunks() * channels_.count; }
   // Into how many tiles the elements of one channel of one problem fall, and which a task has.

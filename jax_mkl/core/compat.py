@@ -137,6 +137,22 @@ def trace(
     return jaxpr, list(consts)
 
 
+def without_dead_code(jaxpr: Any) -> Any:
+    """As ``jit`` prunes it before lowering, but with all of its inputs."""
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def evaluate(jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:
+    """``arrays`` are the constants and then the arguments."""
+    count = len(jaxpr.constvars)
+    return list(private_core.eval_jaxpr(jaxpr, arrays[:count], *arrays[count:]))
+
+
+def caching_by_metadata_too() -> AbstractContextManager[Any]:
+    """Inside, the persistent compilation cache tells programs with different scopes apart."""
+    return _late("jax._src.config", "compilation_cache_include_metadata_in_key")(True)
+
+
 def is_program(value: Any) -> bool:
     """Whether it is a jaxpr, open or closed. Newer versions have one class for both."""
     return type(value).__name__ in ("Jaxpr", "ClosedJaxpr")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -27,8 +28,8 @@ class Rewriter:
     # Off in derivative rules: a fused op need not be linear in the tangents, as they must be.
     fuses: bool = True
     winograd: bool = False
-    # Is shown every node that runs, in all nested programs.
-    observer: Callable[[Node], None] | None = None
+    # Is shown every node that runs, in all nested programs, and gives a context to run it in.
+    observer: Callable[[Node], AbstractContextManager[Any]] | None = None
 
     def for_tangents(self) -> "Rewriter":
         return replace(self, fuses=False)
@@ -65,7 +66,7 @@ class Rewriter:
         for node in graph.schedule():
             scope = source_info_util.current_name_stack() + node.scope
             origin = source_info_util.user_context(node.eqn.source_info.traceback, name_stack=scope)
-            with origin, node.eqn.ctx.manager:
+            with origin, node.eqn.ctx.manager, (self.observer or nullcontext)(node):
                 self._run_node(node, environment)
             # Outside `jit` the arrays are real, and must not pile up.
             reads.update(node.inputs)
@@ -75,8 +76,6 @@ class Rewriter:
         return graph, environment
 
     def _run_node(self, node: Node, environment: Environment) -> None:
-        if self.observer:
-            self.observer(node)
         programs = calls.programs_in(node.name, node.params)
         if node.kernel:
             with using(self.backend):

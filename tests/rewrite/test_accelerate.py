@@ -131,7 +131,7 @@ def test_around_a_gradient_a_pool_runs_forward_once():
     targets = compare(accelerate(step), step, X, W)
     assert [name for name in targets if "pool" in name] == ["max_pool", "max_pool_backward"]
     assert {"conv_input_grad", "conv_filter_grad"} <= set(targets)
-    assert "jax.grad(jax_mkl.accelerate(loss))" in explain(step, X, W).advice[0]
+    assert not explain(step, X, W).advice
     assert not explain(jax.grad(accelerate(squared(pooled))), X, W).advice
 
 

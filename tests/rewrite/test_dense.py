@@ -127,4 +127,5 @@ def test_other_platforms_keep_the_precision():
 
 def test_the_xla_backend_leaves_products_as_they_are():
     with jax_mkl.backend("xla"):
-        assert not jax_mkl.explain(jnp.dot, X, W)
+        (row,) = jax_mkl.explain(jnp.dot, X, W)
+    assert (row.op, row.kernel, row.reason) == ("dense", None, 'backend("xla") is in force')

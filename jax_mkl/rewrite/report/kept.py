@@ -1,0 +1,155 @@
+"""The heavy ops that XLA keeps, each with the reason."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jax_mkl.core import compat
+from jax_mkl.core.backend import Backend
+from jax_mkl.core.routing import element_count
+from jax_mkl.rewrite import calls
+from jax_mkl.rewrite.graph import IDENTITIES, VIEWS, Node, Value
+from jax_mkl.rewrite.patterns import dense
+from jax_mkl.rewrite.report.row import Row, row_of
+
+_NOT_ENTERED = (
+    "accelerate does not enter this primitive, so the program in it runs as it is; "
+    "accelerate that function itself"
+)
+_NO_KERNEL = "jax_mkl has no kernel for it"
+_SOFTMAX = "a stock softmax is not replaced; jax_mkl.softmax has a kernel"
+_FROZEN_NORM = (
+    "its statistics are given, and it is not folded into a layer; XLA applies it in one pass"
+)
+_ALWAYS_HEAVY = frozenset(
+    {"fft", "sort", "top_k", "approx_top_k", "ragged_dot_general"}
+    | {"reduce_window", "select_and_scatter", "select_and_gather_add"}
+    | {"cholesky", "eig", "eigh", "geqrf", "geqp3", "hessenberg", "householder_product", "lu"}
+    | {"qr", "schur", "svd", "triangular_solve", "tridiagonal", "tridiagonal_solve"}
+)
+# These cost no more than a pass over what they move, and most move a few labels or counters.
+_HEAVY_IF_LARGE = frozenset(
+    {"gather", "scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"}
+    | {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
+)
+_LARGE = 2**16
+_SAME_ELEMENTS = VIEWS | IDENTITIES | {"convert_element_type"}
+
+
+def kept_row(node: Node, backend: Backend) -> Row | None:
+    """For a node that no kernel has replaced."""
+    if refusal := node.declined:
+        outputs = refusal.inputs if refusal.op.endswith("norm") else node.outputs
+        return row_of(refusal.op, refusal.inputs, outputs, reason=refusal.reason)
+    if node.name == "dot_general":
+        return _product(node, backend)
+    if node.name == "exp" and (name := _softmax_name(node)):
+        return row_of(name, node.inputs, node.outputs, reason=_SOFTMAX)
+    if node.name in ("rsqrt", "sqrt") and (x := _normalised_by_given_spread(node)):
+        return row_of("batch_norm", [x], [x], reason=_FROZEN_NORM)
+    if node.name in _ALWAYS_HEAVY or (node.name in _HEAVY_IF_LARGE and _moves_much(node)):
+        return row_of(node.name, node.inputs, node.outputs, reason=_NO_KERNEL)
+    if _hides_a_program(node):
+        return row_of(node.name, node.inputs, node.outputs, reason=_NOT_ENTERED)
+    return None
+
+
+def is_in_a_resize(eqn: Any) -> bool:
+    """A transposed equation has the traceback of the one that it is the gradient of."""
+    traceback = eqn.source_info.traceback
+    files = (code.co_filename for code in traceback.raw_frames()[0]) if traceback else ()
+    return any(file.replace("\\", "/").endswith("jax/_src/image/scale.py") for file in files)
+
+
+def product_name(node: Node) -> str:
+    """What the ``dot_general`` that a node is, or replaces, is for."""
+    (contracted, _), (batch, _) = node.params["dimension_numbers"]
+    if is_in_a_resize(node.eqn):
+        return "resize"
+    if batch:
+        return "batched_matmul"
+    matrices = [value for value in node.inputs[:2] if len(value.shape) == 2]
+    is_layer = len(contracted) == 1 and matrices and not any(map(_is_fixed, matrices))
+    return "dense" if is_layer else "matmul"
+
+
+def _is_fixed(matrix: Value) -> bool:
+    """Whether the program makes it from nothing, as it does an interpolation or Fourier matrix."""
+    seen, stack = {matrix}, [matrix]
+    while stack:
+        value = stack.pop()
+        if value.producer is None and value.literal is None:
+            return False
+        fresh = set(value.producer.inputs if value.producer else ()) - seen
+        seen |= fresh
+        stack += fresh
+    return True
+
+
+def _product(node: Node, backend: Backend) -> Row | None:
+    (contracted, _), _ = node.params["dimension_numbers"]
+    if not contracted:
+        return None  # It is an elementwise product.
+    reason = dense.why_left(node, backend)
+    return row_of(product_name(node), node.inputs, node.outputs, reason=reason)
+
+
+def _readers(value: Value) -> Iterator[Node]:
+    """Past whatever leaves the elements as they are."""
+    for user in value.users:
+        if user.name in _SAME_ELEMENTS:
+            yield from _readers(user.output)
+        else:
+            yield user
+
+
+def _softmax_name(exp: Node) -> str | None:
+    """Exponentials are summed, and then divided by that sum, or its logarithm is taken."""
+    readers = list(_readers(exp.output))
+    for total in (node for node in readers if node.name == "reduce_sum"):
+        for node in _readers(total.output):
+            if node.name == "div" and node in readers:
+                return "softmax"
+            if node.name in ("log", "abs"):
+                return "logsumexp"
+    return None
+
+
+def _normalised_by_given_spread(root: Node) -> Value | None:
+    """The array, if this is the root of a stored variance with one entry for each channel."""
+    variance = root.inputs[0].producer
+    if variance is None or variance.name != "add" or sum(n != 1 for n in root.output.shape) != 1:
+        return None
+    if not all(value.constant is not None or _is_given(value) for value in variance.inputs):
+        return None
+    channels, values = element_count(root.output.aval), [root.output]
+    for value in values:
+        for node in (node for node in _readers(value) if node.name in ("mul", "div")):
+            if element_count(node.output.aval) == channels:
+                values.append(node.output)
+            elif node.output.shape in (operand.shape for operand in node.inputs):
+                return node.output
+    return None
+
+
+def _is_given(value: Value) -> bool:
+    node = value.producer
+    return node is None or (node.name in _SAME_ELEMENTS and _is_given(node.inputs[0]))
+
+
+def _moves_much(node: Node) -> bool:
+    moved = node.inputs[2] if node.name.startswith("scatter") else node.output
+    return element_count(moved.aval) >= _LARGE
+
+
+def _hides_a_program(node: Node) -> bool:
+    is_entered = node.elementwise or calls.programs_in(node.name, node.params)
+    return not is_entered and any(map(_works_on_arrays, compat.programs_among(node.params)))
+
+
+def _works_on_arrays(jaxpr: Any) -> bool:
+    """A function of scalars, such as the one that a scatter combines with, has nothing to miss."""
+    made = (var for eqn in jaxpr.eqns for var in eqn.outvars)
+    held = compat.programs_among([eqn.params for eqn in jaxpr.eqns])
+    return any(
+        getattr(var.aval, "shape", None) != () for var in (*jaxpr.constvars, *jaxpr.invars, *made)
+    ) or any(map(_works_on_arrays, held))

@@ -61,7 +61,8 @@ class Model:
     network: Network
     shape: tuple[int, ...]
     # Rounding flips a few ReLUs and pooling winners, and a deep untrained network amplifies that:
-    # ResNet-50's float32 gradients are 2 to 4% from float64's, in every framework.
+    # ResNet-50's float32 gradients are 2 to 4% from float64's, in every framework. DenseNet-121's
+    # are up to 1.4% from them, and those of EfficientNet-B0, which has no ReLU, under 0.01%.
     tolerance: float
     in_equinox: bool = False
     label_per_pixel: bool = False
@@ -245,6 +246,8 @@ SUITE = Suite(
         Model("ResNet-18", networks.resnet18, (16, 224, 224, 3), 3e-2, in_equinox=True),
         Model("MobileNetV2", networks.mobilenet_v2, (16, 224, 224, 3), 5e-2),
         Model("ResNet-50", networks.resnet50, (8, 224, 224, 3), 1e-1),
+        Model("EfficientNet-B0", networks.efficientnet_b0, (16, 224, 224, 3), 1e-3),
+        Model("DenseNet-121", networks.densenet121, (8, 224, 224, 3), 5e-2),
         Model("ConvNeXt-T", networks.convnext_tiny, (8, 224, 224, 3), 1e-3),
         Model("3D U-Net", networks.unet, (2, 48, 48, 48, 1), 1e-2, label_per_pixel=True),
     ],

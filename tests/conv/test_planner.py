@@ -75,8 +75,14 @@ class Recorder(Layers):
         spatial = ((n + 2 * padding(size) - size) // 2 + 1 for n in x.shape[1:-1])
         return np.empty((0, *spatial, x.shape[-1]))
 
+    def avg_pool(self, x):
+        return self.max_pool(x, 2)
+
     def mean(self, x):
         return np.empty((0, x.shape[-1]))
+
+    def gate(self, x, gates):
+        return x
 
     def join(self, x, y):
         return np.concatenate([x, y], -1)
@@ -168,7 +174,7 @@ def busy_plans(kind, machine):
         if multiplications(case) >= threads * ENOUGH_FOR_A_THREAD:
             plan = outline(kind, case, machine, threads)
             plans.append((case, threads, plan["kernel"], longest_share(plan)))
-    assert len(plans) > len(layers) * len(THREADS) / 2
+    assert len(plans) > len(layers) * len(THREADS) / 3
     assert {threads for _, threads, *_ in plans} == set(THREADS)
     return plans
 

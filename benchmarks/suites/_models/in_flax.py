@@ -55,8 +55,15 @@ class Flax(Layers):
         rank, sides = x.ndim - 2, (padding(size),) * 2
         return nn.max_pool(_activate(x, activation), (size,) * rank, (2,) * rank, [sides] * rank)
 
+    def avg_pool(self, x):
+        window = (2,) * (x.ndim - 2)
+        return nn.avg_pool(x, window, window)
+
     def mean(self, x):
         return x.mean(range(1, x.ndim - 1))
+
+    def gate(self, x, gates):
+        return x * gates[:, None, None, :]
 
     def join(self, x, y):
         return jnp.concatenate([x, y], -1)

@@ -41,8 +41,14 @@ class JaxMkl(Layers):
         # A ReLU commutes with the maximum, and its gradient costs nothing there.
         return jax_mkl.max_pool(x, size, 2, padding(size), activation=activation)
 
+    def avg_pool(self, x):
+        return jax_mkl.avg_pool(x, 2, 2)
+
     def mean(self, x):
         return x.mean(range(1, x.ndim - 1))
+
+    def gate(self, x, gates):
+        return x * gates[:, None, None, :]
 
     def join(self, x, y):
         return jnp.concatenate([x, y], -1)

@@ -9,6 +9,9 @@ from benchmarks.suites._models.layers import EPSILON, MOMENTUM, Layers, padding
 def _activate(x, activation):
     if activation == "gelu":
         return functional.gelu(x, approximate="tanh")
+    if activation in ("silu", "sigmoid"):
+        # SiLU's gradient needs its input, which working in place would have to copy first.
+        return getattr(functional, activation)(x)
     return getattr(functional, activation)(x, inplace=True) if activation else x
 
 
@@ -55,8 +58,14 @@ class PyTorch(Layers):
     def max_pool(self, x, size, activation=None):
         return _for_rank("max_pool", x)(_activate(x, activation), size, 2, padding(size))
 
+    def avg_pool(self, x):
+        return _for_rank("avg_pool", x)(x, 2)
+
     def mean(self, x):
         return x.mean(tuple(range(2, x.ndim)))
+
+    def gate(self, x, gates):
+        return x * gates[:, :, None, None]
 
     def join(self, x, y):
         return torch.cat([x, y], 1)

@@ -77,8 +77,14 @@ class TensorFlow(Layers):
         mode = "SAME" if padding(size) else "VALID"
         return tf.nn.max_pool(_activate(x, activation), size, 2, mode)
 
+    def avg_pool(self, x):
+        return tf.nn.avg_pool(x, 2, 2, "VALID")
+
     def mean(self, x):
         return tf.reduce_mean(x, _spatial(x))
+
+    def gate(self, x, gates):
+        return x * gates[:, None, None, :]
 
     def join(self, x, y):
         return tf.concat([x, y], -1)

@@ -59,8 +59,16 @@ class Layers(ABC):
         """With stride 2, padded by `padding(size)`, after the activation."""
 
     @abstractmethod
+    def avg_pool(self, x: Any) -> Any:
+        """Its size and stride are 2."""
+
+    @abstractmethod
     def mean(self, x: Any) -> Any:
         """Over the spatial axes."""
+
+    @abstractmethod
+    def gate(self, x: Any, gates: Any) -> Any:
+        """Multiply each 2D image by its own factor for each channel."""
 
     @abstractmethod
     def join(self, x: Any, y: Any) -> Any:
@@ -107,8 +115,14 @@ class Initialiser(Layers):
     def max_pool(self, x, size, activation=None):
         return x
 
+    def avg_pool(self, x):
+        return x
+
     def mean(self, x):
         return x.reshape(1, -1)
+
+    def gate(self, x, gates):
+        return x
 
     def join(self, x, y):
         return np.concatenate([x, y], -1)

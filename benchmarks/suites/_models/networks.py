@@ -78,6 +78,61 @@ def mobilenet_v2(layers: Layers, x: Any) -> Any:
     return layers.dense("head", layers.mean(x), 1000)
 
 
+def _squeeze_and_excite(layers: Layers, name: str, x: Any, narrow: int, wide: int) -> Any:
+    squeezed = layers.dense(f"{name}_squeeze", layers.mean(x), narrow, "silu")
+    return layers.gate(x, layers.dense(f"{name}_excite", squeezed, wide, "sigmoid"))
+
+
+# Expansion, channels, blocks, the first block's stride, and the depthwise window.
+_EFFICIENTNET_STAGES = (
+    (1, 16, 1, 1, 3),
+    (6, 24, 2, 2, 3),
+    (6, 40, 2, 2, 5),
+    (6, 80, 3, 2, 3),
+    (6, 112, 3, 1, 5),
+    (6, 192, 4, 2, 5),
+    (6, 320, 1, 1, 3),
+)
+
+
+def efficientnet_b0(layers: Layers, x: Any) -> Any:
+    """Without dropout and stochastic depth, whose random masks the frameworks would not share."""
+    x = _normed(layers, "stem", x, 32, 3, 2, activation="silu")
+    inputs = 32
+    for stage, (expansion, outputs, depth, first_stride, size) in enumerate(_EFFICIENTNET_STAGES):
+        for index in range(depth):
+            name, wide = f"block{stage}{index}", inputs * expansion
+            stride, skipped = (1, x) if index else (first_stride, None)
+            if expansion > 1:
+                x = _normed(layers, f"{name}a", x, wide, 1, activation="silu")
+            x = _normed(
+                layers, f"{name}b", x, wide, size, stride, depthwise=True, activation="silu"
+            )
+            x = _squeeze_and_excite(layers, name, x, inputs // 4, wide)
+            x = _normed(layers, f"{name}c", x, outputs, 1, activation=None, residual=skipped)
+            inputs = outputs
+    x = _normed(layers, "top", x, 1280, 1, activation="silu")
+    return layers.dense("head", layers.mean(x), 1000)
+
+
+def densenet121(layers: Layers, x: Any) -> Any:
+    def norm_then_conv(name: str, x: Any, outputs: int, size: int) -> Any:
+        return layers.conv(name, layers.batch_norm(f"{name}_norm", x, "relu"), outputs, size)
+
+    growth, width = 32, 64
+    x = layers.max_pool(_normed(layers, "stem", x, width, 7, 2), 3)
+    for stage, depth in enumerate((6, 12, 24, 16)):
+        if stage:
+            width //= 2
+            x = layers.avg_pool(norm_then_conv(f"transition{stage}", x, width, 1))
+        for index in range(depth):
+            name = f"block{stage}_{index}"
+            y = norm_then_conv(f"{name}a", x, 4 * growth, 1)
+            x = layers.join(x, norm_then_conv(f"{name}b", y, growth, 3))
+            width += growth
+    return layers.dense("head", layers.mean(layers.batch_norm("top_norm", x, "relu")), 1000)
+
+
 def convnext_tiny(layers: Layers, x: Any) -> Any:
     x = layers.layer_norm("stem_norm", layers.conv("stem", x, 96, 4, 4, bias=True))
     for stage, depth in enumerate((3, 3, 9, 3)):

@@ -15,7 +15,7 @@ from jax_mkl.core import compat, native, sharding
 from jax_mkl.core.arguments import repeated
 from jax_mkl.core.backend import Backend, current_backend, is_forced
 from jax_mkl.core.custom_call import Shaped, preferring
-from jax_mkl.core.routing import Declined, Route, Run, element_count
+from jax_mkl.core.routing import Declined, Objection, Route, Run, element_count
 from jax_mkl.core.tuning.contest import Problem
 from jax_mkl.core.tuning.tuner import tuner_for
 
@@ -105,7 +105,7 @@ class Op:
         if isinstance(route, Declined):
             return route
         if route.objection and backend == "auto":
-            return Declined(str(route.objection), tunable=bool(tuner))
+            return Declined(Objection(route.objection), tunable=bool(tuner))
         # A route may make some of its calls only when it is traced.
         return replace(route, run=preferring(backend)(route.run))
 

@@ -24,6 +24,10 @@ Owner = Literal["onednn", "native", "xla"]
 _NO_KERNEL = "lax"
 
 
+class Objection(str):
+    """The reason for which "auto" leaves to XLA an op that a forced backend would take."""
+
+
 class Fuses(str):
     """An objection that rests on XLA's fusion, which no timing of the op alone can overrule."""
 

@@ -66,7 +66,15 @@ class Explanation(Table[Row]):
         if not self.rows:
             return ["There is no convolution, pooling, norm or other heavy op in this function."]
         ours = sum(row.kernel is not None for row in self.rows)
-        return [f"Under accelerate, jax_mkl runs {ours} of these {len(self)} ops.", *self.advice]
+        ops_by_remedy: dict[str, dict[str, None]] = {}
+        for row in self.rows:
+            if row.remedy:
+                ops_by_remedy.setdefault(row.remedy, {})[row.op] = None
+        return [
+            f"Under accelerate, jax_mkl runs {ours} of these {len(self)} ops.",
+            *(f"{', '.join(ops)} on XLA: {remedy}" for remedy, ops in ops_by_remedy.items()),
+            *self.advice,
+        ]
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -83,9 +91,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     Returns:
         A table for a terminal or a notebook. It is also a sequence of rows with the fields ``op``,
-        ``where``, ``inputs``, ``output``, ``kernel``, ``fused``, ``reason`` and ``backend``. The
-        last says whose kernel it is: "onednn", "native" or "xla". Its ``advice`` says what would
-        gain more, and its ``profile()`` runs the function and times each op.
+        ``where``, ``inputs``, ``output``, ``kernel``, ``fused``, ``reason``, ``remedy`` and
+        ``backend``. The last says whose kernel it is: "onednn", "native" or "xla". Its ``advice``
+        says what would gain more, and its ``profile()`` runs the function and times each op.
 
     Example:
         >>> import jax, jax.numpy as jnp, jax_mkl

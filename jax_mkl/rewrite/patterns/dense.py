@@ -43,11 +43,11 @@ def _objection(eqn: Any, index: int) -> str | None:
     if dtype not in KERNEL_FLOATS:
         return f"there is no kernel for {dtype}"
     if not w.dtype == x.dtype == dtype:
-        return "the operands and the result differ in type; give them one type"
+        return "the operands and the result differ in type"
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        return "a named algorithm sets the types that it is computed in; leave `precision` out"
+        return "a named algorithm sets the types that it is computed in"
     if _may_be_split_unseen(x) or _may_be_split_unseen(w):
-        return "an automatic mesh may split it along any axis; use an explicit mesh or shard_map"
+        return "an automatic mesh may split it along any axis"
     (axis,) = contracted[1 - index]
     if any(sharding.spec_of(w)) or sharding.spec_of(x)[axis]:
         return _SPLIT
@@ -57,7 +57,7 @@ def _objection(eqn: Any, index: int) -> str | None:
         return f"a matrix with fewer than {_NARROWEST} rows or columns does not fill a vector"
     rows, weights = element_count(x) // x.shape[axis], math.prod(w.shape)
     if not costs.is_large_product(rows, weights):
-        return f"{rows} rows by {weights} weights do not pay for a call; a larger batch would"
+        return f"{rows} rows by {weights} weights do not pay for a call"
     return None
 
 

@@ -103,7 +103,10 @@ def _describe(steps: Sequence[_ChannelStep]) -> list[str]:
         return ["bias"] if steps else []
     if [step.name for step in steps] == ["add", "mul"]:
         return ["bias", "scale"]
-    return ["folded batch norm" if len(steps) > 1 else "scale"]
+    if all(step.scales for step in steps):
+        return ["scale"]
+    is_norm = any(step.scales and element_count(step.operand.aval) > 1 for step in steps)
+    return ["folded batch norm"] if is_norm else ["scale", "bias"]
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,10 @@ from jax_mkl.rewrite.graph import IDENTITIES, VIEWS, Node, Value
 from jax_mkl.rewrite.patterns import dense
 from jax_mkl.rewrite.report.row import Row, row_of
 
-_NOT_ENTERED = (
-    "accelerate does not enter this primitive, so the program in it runs as it is; "
-    "accelerate that function itself"
-)
+_NOT_ENTERED = "accelerate does not enter this primitive, so the program in it runs as it is"
 _NO_KERNEL = "jax_mkl has no kernel for it"
-_SOFTMAX = "a stock softmax is not replaced; jax_mkl.softmax has a kernel"
-_FROZEN_NORM = (
-    "its statistics are given, and it is not folded into a layer; XLA applies it in one pass"
-)
+_SOFTMAX = "a stock softmax is not replaced"
+_FROZEN_NORM = "its statistics are given and it is not folded, so XLA applies it in one pass"
 _ALWAYS_HEAVY = frozenset(
     {"fft", "sort", "top_k", "approx_top_k", "ragged_dot_general"}
     | {"reduce_window", "select_and_scatter", "select_and_gather_add"}
@@ -38,12 +33,15 @@ _SAME_ELEMENTS = VIEWS | IDENTITIES | {"convert_element_type"}
 def kept_row(node: Node, backend: Backend) -> Row | None:
     """For a node that no kernel has replaced."""
     if refusal := node.declined:
+        if refusal.op == "norm" and not _is_a_spread(node.output, refusal.inputs[0]):
+            return None
         outputs = refusal.inputs if refusal.op.endswith("norm") else node.outputs
         return row_of(refusal.op, refusal.inputs, outputs, reason=refusal.reason)
     if node.name == "dot_general":
         return _product(node, backend)
     if node.name == "exp" and (name := _softmax_name(node)):
-        return row_of(name, node.inputs, node.outputs, reason=_SOFTMAX)
+        reason = _SOFTMAX if name == "softmax" else _NO_KERNEL
+        return row_of(name, node.inputs, node.outputs, reason=reason)
     if node.name in ("rsqrt", "sqrt") and (x := _normalised_by_given_spread(node)):
         return row_of("batch_norm", [x], [x], reason=_FROZEN_NORM)
     if node.name in _ALWAYS_HEAVY or (node.name in _HEAVY_IF_LARGE and _moves_much(node)):
@@ -112,6 +110,11 @@ def _softmax_name(exp: Node) -> str | None:
             if node.name in ("log", "abs"):
                 return "logsumexp"
     return None
+
+
+def _is_a_spread(root: Value, x: Value) -> bool:
+    """An optimiser takes roots too: of one sum over all gradients, and of each element."""
+    return bool(root.shape) and element_count(root.aval) < element_count(x.aval)
 
 
 def _normalised_by_given_spread(root: Node) -> Value | None:

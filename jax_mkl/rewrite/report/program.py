@@ -8,6 +8,7 @@ row is made for each mark that the final program has.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 from typing import Any
 
 from jax_mkl.core import compat
@@ -19,6 +20,7 @@ from jax_mkl.rewrite.graph import Node, Value
 from jax_mkl.rewrite.interpreter import Rewriter
 from jax_mkl.rewrite.probe import route_of
 from jax_mkl.rewrite.report import kept, marks, stand_ins
+from jax_mkl.rewrite.report.remedies import remedy_for
 from jax_mkl.rewrite.report.row import Row, row_of
 from jax_mkl.rewrite.state import call_traced
 
@@ -53,7 +55,8 @@ class Program:
                 start: Any = mark, marks.before_mark(scopes), []
                 _, _, ours = groups.setdefault(mark if is_noted else object(), start)
                 ours += [eqn] * is_ours
-        return [entry for group in groups.values() if (entry := self._entry(*group))]
+        found = filter(None, starmap(self._entry, groups.values()))
+        return [replace(e, row=replace(e.row, remedy=remedy_for(e.row))) for e in found]
 
     def _entry(self, mark: int | None, where: str, ours: Sequence[Any]) -> Entry | None:
         note = _Note(None) if mark is None else self.notes[mark]

@@ -21,6 +21,7 @@ class Row:
     fused: tuple[str, ...] = ()
     reason: str | None = None
     backend: Owner = "xla"  # Whose kernel it is.
+    remedy: str | None = None  # What the user can do about ``reason``.
 
     def cells(self) -> tuple[str, ...]:
         inputs = " ".join(map(_type_text, self.inputs))

@@ -1,0 +1,35 @@
+"""What a user can do about an op that XLA keeps."""
+
+import re
+
+from jax_mkl.core.routing import Objection
+from jax_mkl.rewrite.report.row import Row
+
+_NOTHING = "There is nothing to change. profile() shows whether it matters."
+# The first whose pattern is found in the reason.
+_BY_REASON = {
+    r'backend\("xla"\)': 'Use backend("auto"), which is the default.',
+    "without its extension": "Install jax_mkl again, with its extension.",
+    "does not enter": "Accelerate the function that the primitive is given.",
+    r"no kernel for (sums of )?(float64|u?int\d+)": "Compute it in float32, if that will do.",
+    "stock softmax": "Call jax_mkl.softmax, which has a kernel.",
+    "rows by .* weights": "Use a larger batch, or multiply several inputs at once.",
+    "differ in type": "Give both operands and the result one type.",
+    "named algorithm": "Leave out `precision`, or give it as a lax.Precision.",
+    "automatic mesh": "Use an explicit mesh or shard_map, and split the batch alone.",
+    "split across devices|sharded": "Split the first axis alone across devices.",
+    "symbolic": "Give every axis but the batch a fixed size.",
+    "not a batch, group": "If it is meant as one, call jax_mkl's norm of that name.",
+    "inverse spread": "Call jax_mkl's norm of that name, which brings its own derivative.",
+}
+_FORCE = 'backend("native") would force a kernel, which is likely to be no faster.'
+_RESIZE = 'Resize with the method "nearest", which needs no product, if that is good enough.'
+
+
+def remedy_for(row: Row) -> str | None:
+    if row.reason is None:
+        return None
+    if row.op == "resize":
+        return _RESIZE
+    found = (remedy for pattern, remedy in _BY_REASON.items() if re.search(pattern, row.reason))
+    return next(found, _FORCE if isinstance(row.reason, Objection) else _NOTHING)

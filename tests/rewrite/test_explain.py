@@ -167,6 +167,7 @@ KEPT = {
     "log softmax": (jax.nn.log_softmax, [SQUARE], "logsumexp", "no kernel", "nothing"),
     "logsumexp": (jax.nn.logsumexp, [SQUARE], "logsumexp", "no kernel", "nothing"),
     "small norm": (jax.nn.standardize, [array(2, 32)], "layer_norm", "do not pay", "native"),
+    "other norm": (lambda x: x / x.std(1, ddof=1)[:, None], [SQUARE], "norm", "not a", "jax_mkl's"),
     "frozen norm": (frozen_norm, [CUBE, VECTOR, VECTOR], "batch_norm", "given", "nothing"),
     "fft": (jnp.fft.rfft2, [SQUARE], "fft", "no kernel", "nothing"),
     "sort": (jnp.sort, [SQUARE], "sort", "no kernel", "nothing"),

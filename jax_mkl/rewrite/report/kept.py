@@ -1,6 +1,6 @@
 """The heavy ops that XLA keeps, each with the reason."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jax_mkl.core import compat
@@ -9,6 +9,7 @@ from jax_mkl.core.routing import element_count
 from jax_mkl.rewrite import calls
 from jax_mkl.rewrite.graph import IDENTITIES, VIEWS, Node, Value
 from jax_mkl.rewrite.patterns import dense
+from jax_mkl.rewrite.patterns.reader import SUMS
 from jax_mkl.rewrite.report.row import Row, row_of
 
 _NOT_ENTERED = "accelerate does not enter this primitive, so the program in it runs as it is"
@@ -33,7 +34,7 @@ _SAME_ELEMENTS = VIEWS | IDENTITIES | {"convert_element_type"}
 def kept_row(node: Node, backend: Backend) -> Row | None:
     """For a node that no kernel has replaced."""
     if refusal := node.declined:
-        if refusal.op == "norm" and not _is_a_spread(node.output, refusal.inputs[0]):
+        if refusal.op == "norm" and not _is_a_spread(node.output):
             return None
         outputs = refusal.inputs if refusal.op.endswith("norm") else node.outputs
         return row_of(refusal.op, refusal.inputs, outputs, reason=refusal.reason)
@@ -72,15 +73,17 @@ def product_name(node: Node) -> str:
 
 def _is_fixed(matrix: Value) -> bool:
     """Whether the program makes it from nothing, as it does an interpolation or Fourier matrix."""
-    seen, stack = {matrix}, [matrix]
+    return all(value.producer or value.literal is not None for value in _sources(matrix))
+
+
+def _sources(value: Value, follows: Callable[[Value], bool] = lambda _: True) -> Iterator[Value]:
+    """The value, and those that it is computed from by way of values that ``follows`` accepts."""
+    seen, stack = {value}, [value]
     while stack:
-        value = stack.pop()
-        if value.producer is None and value.literal is None:
-            return False
-        fresh = set(value.producer.inputs if value.producer else ()) - seen
+        yield (value := stack.pop())
+        fresh = set(filter(follows, value.producer.inputs if value.producer else ())) - seen
         seen |= fresh
         stack += fresh
-    return True
 
 
 def _product(node: Node, backend: Backend) -> Row | None:
@@ -112,9 +115,11 @@ def _softmax_name(exp: Node) -> str | None:
     return None
 
 
-def _is_a_spread(root: Value, x: Value) -> bool:
+def _is_a_spread(root: Value) -> bool:
     """An optimiser takes roots too: of one sum over all gradients, and of each element."""
-    return bool(root.shape) and element_count(root.aval) < element_count(x.aval)
+    count = element_count(root.aval)
+    sources = _sources(root, lambda value: element_count(value.aval) == count)
+    return bool(root.shape) and any(v.producer and v.producer.name in SUMS for v in sources)
 
 
 def _normalised_by_given_spread(root: Node) -> Value | None:

@@ -213,12 +213,16 @@ class Graph:
             operands = [read(atom) for atom in eqn.invars]
             scope = eqn.source_info.name_stack
             scope = scope if outer_scope is None else outer_scope + scope
-            if compat.is_plain_jit(eqn) and self._inlines(eqn.params["jaxpr"].jaxpr):
-                results = self._add(eqn.params["jaxpr"].jaxpr, operands, scope)
+            if (inlined := self._program_to_inline(eqn)) is not None:
+                results = self._add(inlined, operands, scope)
             else:
                 results = self._add_equation(eqn, operands, scope)
             values.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+    def _program_to_inline(self, eqn: JaxprEqn) -> Any:
+        jaxpr = eqn.params["jaxpr"].jaxpr if compat.is_plain_jit(eqn) else None
+        return jaxpr if jaxpr is not None and self._inlines(jaxpr) else None
 
     def _add_equation(self, eqn: JaxprEqn, operands: list[Value], scope: Any) -> list[Value]:
         results = [Value(var.aval) for var in eqn.outvars]

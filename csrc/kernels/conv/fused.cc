@@ -40,8 +40,8 @@ struct Stage {
     }
     const norm::Pass pass = norm::Pass::Parse(kind, {call.target, own, results, attributes, {}});
     const norm::ChannelShape& shape = pass.arrays.shape;
-    Require(shape.problems == 1 && shape.inner == 1 && shape.channels == own[0].dims.back(), "the ",
-            name, " must be one norm with its channels last");
+    Require(shape.inner == 1 && shape.channels == own[0].dims.back(), "the ", name,
+            " must have its channels last");
     return pass;
   }
 
@@ -111,7 +111,9 @@ class FusedConvolution {
     if (stage.kind == Kind::kNone) return {};
     Require(stage.kind == Kind::kAffine || stage.kind == Kind::kInputGrad, "the ", stage.name,
             " must be made by a pass that does not sum");
-    return stage.Parse(call_, own, own.first(1));
+    const norm::Pass pass = stage.Parse(call_, own, own.first(1));
+    Require(!pass.arrays.addend, "the ", stage.name, " cannot have an addend");
+    return pass;
   }
 
   void TakeTally(const Stage& stage, std::span<const Array> given) {

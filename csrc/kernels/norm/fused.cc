@@ -8,22 +8,24 @@ namespace {
 // A tally waits for this many pixels, which repay setting up its columns.
 constexpr int64_t kFewestPixels = 48;
 
-// Calls body(tile) over a rectangle. Whoever owns the cache does the prefetching.
+// Calls body(tile, its first channel) over a rectangle. The kernel does the prefetching.
 template <class Body>
-void ForRectangle(const ChannelArrays& arrays, Range pixels, Range channels, const Body& body) {
-  if (pixels.size() <= 0 || channels.size() <= 0) return;
+void ForRectangle(const ChannelShape& shape, Range pixels, Range channels, const Body& body) {
+  if (channels.size() <= 0) return;
   alignas(kCacheLineBytes) float columns[kColumnArrays * kMostColumns];
-  for (const Range rows : Pieces(pixels, kMostLines, kLinesTogether)) {
+  for (int64_t row = pixels.begin, rows; row < pixels.end; row += rows) {
+    const int64_t problem = row / shape.rows;
+    rows = std::min({pixels.end - row, (problem + 1) * shape.rows - row, kMostLines});
     for (const Range some : Pieces(channels, kMostColumns, kMostLanes)) {
       Tile tile{};
-      tile.offset = rows.begin * arrays.shape.channels + some.begin;
-      tile.coefficient = some.begin;
-      tile.row = rows.begin;
-      tile.rows = rows.size();
+      tile.offset = row * shape.channels + some.begin;
+      tile.coefficient = problem * shape.channels + some.begin;
+      tile.row = row;
+      tile.rows = rows;
       tile.channels = some.size();
       tile.inner = tile.fold = 1;
       tile.columns = columns;
-      body(tile);
+      body(tile, some.begin);
     }
   }
 }
@@ -32,7 +34,8 @@ void FetchRectangle(const ChannelArrays& arrays, std::initializer_list<const voi
                     Range pixels, Range channels, gemm::Lookahead& lookahead) {
   constexpr int64_t kSize = sizeof(float);
   const int64_t stride = arrays.shape.channels * kSize;
-  const int64_t count = std::min(pixels.end, arrays.shape.rows) - pixels.begin;
+  const int64_t count =
+      std::min(pixels.end, arrays.shape.problems * arrays.shape.rows) - pixels.begin;
   for (const void* array : read) {
     if (!array || count <= 0) continue;
     lookahead.Add(array, pixels.begin * stride + channels.begin * kSize, channels.size() * kSize,
@@ -53,7 +56,8 @@ void Prologue::Run(Range pixels, Range channels, float* to, int64_t stride) cons
   // As a number, since the place of the first pixel lies outside the memory.
   const int64_t before = (pixels.begin * stride + channels.begin) * sizeof(float);
   pass.arrays.out = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(to) - before);
-  ForRectangle(pass.arrays, pixels, channels, [&](const Tile& tile) { pass.Sweep(tile); });
+  ForRectangle(pass.arrays.shape, pixels, channels,
+               [&](const Tile& tile, int64_t) { pass.Sweep(tile); });
 }
 
 void Prologue::Fetch(Range pixels, Range channels, gemm::Lookahead& lookahead) const {
@@ -64,10 +68,7 @@ void Prologue::Fetch(Range pixels, Range channels, gemm::Lookahead& lookahead) c
 void Tally::Part::Begin(const Pass& pass, int64_t first, Range channels) {
   pass_ = &pass;
   channels_ = channels;
-  summed_ = {first, first};
-  reached_ = first;
-  sums_.assign(2 * channels.size(), 0.0);
-  origins_.assign(channels.size(), 0.0f);
+  waiting_ = {first, first};
 }
 
 void Tally::Part::Fetch(Range pixels, gemm::Lookahead& lookahead) const {
@@ -77,40 +78,49 @@ void Tally::Part::Fetch(Range pixels, gemm::Lookahead& lookahead) const {
 }
 
 void Tally::Part::Reach(int64_t pixel) {
-  reached_ = pixel;
-  if (reached_ - summed_.end >= kFewestPixels) End();
+  waiting_.end = pixel;
+  if (waiting_.size() >= kFewestPixels) End();
 }
 
 void Tally::Part::End() {
-  ForRectangle(pass_->arrays, {summed_.end, reached_}, channels_, [&](Tile& tile) {
-    const int64_t first = tile.coefficient - channels_.begin;
-    tile.origin = summed_.begin * pass_->arrays.shape.channels + tile.coefficient;
-    tile.sums[0] = &sums_[first];
-    tile.sums[1] = &sums_[channels_.size() + first];
-    pass_->Sweep(tile, &origins_[first]);
+  const ChannelShape& shape = pass_->arrays.shape;
+  ForRectangle(shape, waiting_, channels_, [&](Tile& tile, int64_t channel) {
+    if (sums_.empty() || sums_.back().pixels.begin / shape.rows != tile.row / shape.rows) {
+      const std::vector<double> zeros(channels_.size());
+      sums_.push_back({{tile.row, tile.row}, zeros, zeros, std::vector<float>(zeros.size())});
+    }
+    Sums& sums = sums_.back();
+    const int64_t index = channel - channels_.begin;
+    sums.pixels.end = tile.row + tile.rows;
+    tile.origin = sums.pixels.begin * shape.channels + channel;
+    tile.sums[0] = &sums.first[index];
+    tile.sums[1] = &sums.second[index];
+    pass_->Sweep(tile, &sums.origins[index]);
   });
-  summed_.end = reached_;
+  waiting_.begin = waiting_.end;
 }
 
 void Tally::Finish() const {
-  const int64_t channels = pass_.arrays.shape.channels;
-  std::vector<double> first(channels), second(channels);
+  const ChannelShape& shape = pass_.arrays.shape;
+  std::vector<double> first(shape.problems * shape.channels), second(first.size());
   float* const origins = pass_.totals[0];
   for (const Part& part : parts_) {
-    const int64_t begin = part.channels_.begin, count = part.channels_.size();
-    // A channel's first part gives the origin of them all.
-    if (part.summed_.begin == 0) std::ranges::copy(part.origins_, origins + begin);
-    for (int64_t i = 0; i < count; ++i) {
-      if (pass_.kind == Pass::Kind::kMoments) {
-        AddMoments(part.summed_.size(), double{part.origins_[i]} - origins[begin + i],
-                   part.sums_[i], part.sums_[count + i], first[begin + i], second[begin + i]);
-      } else {
-        first[begin + i] += part.sums_[i];
-        second[begin + i] += part.sums_[count + i];
+    for (const Part::Sums& sums : part.sums_) {
+      const int64_t begin = sums.pixels.begin / shape.rows * shape.channels + part.channels_.begin;
+      // A channel's first pixels give the origin of them all.
+      if (sums.pixels.begin % shape.rows == 0) std::ranges::copy(sums.origins, origins + begin);
+      for (int64_t i = 0, at = begin; i < part.channels_.size(); ++i, ++at) {
+        if (pass_.kind == Pass::Kind::kMoments) {
+          AddMoments(sums.pixels.size(), double{sums.origins[i]} - origins[at], sums.first[i],
+                     sums.second[i], first[at], second[at]);
+        } else {
+          first[at] += sums.first[i];
+          second[at] += sums.second[i];
+        }
       }
     }
   }
-  for (int64_t i = 0; i < channels; ++i) pass_.Finish(i, first[i], second[i]);
+  for (int64_t i = 0; i < std::ssize(first); ++i) pass_.Finish(i, first[i], second[i]);
 }
 
 }  // namespace jax_mkl::norm

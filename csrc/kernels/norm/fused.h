@@ -1,5 +1,5 @@
 // A norm's passes inside another kernel, on what that kernel has in its cache. They take float32
-// arrays of pixels with the channels last, and only one problem.
+// arrays with the channels last. Pixels count over all problems.
 #pragma once
 
 #include <vector>
@@ -45,11 +45,16 @@ class Tally {
    private:
     friend class Tally;
 
+    // Of some pixels of one problem.
+    struct Sums {
+      Range pixels;
+      std::vector<double> first, second;
+      std::vector<float> origins;
+    };
+
     const Pass* pass_ = nullptr;
-    Range channels_, summed_;
-    int64_t reached_ = 0;
-    std::vector<double> sums_;
-    std::vector<float> origins_;
+    Range channels_, waiting_;
+    std::vector<Sums> sums_;
   };
 
   Tally(const Pass& pass, int64_t parts) : pass_(pass), parts_(parts) {}

@@ -131,18 +131,21 @@ def _input_grad(
     mean: jax.Array,
     gain: jax.Array,
     bias: jax.Array,
-    *correction: jax.Array,
+    *rest: jax.Array,
     channels: Channels,
     activation: Activation,
+    addend_start: int | None = None,
 ) -> list[jax.Array]:
     centred = channels.centre(x, mean)
     g = through_activation(
         dy.astype(mean.dtype), centred, gain, bias, channels=channels, activation=activation
     )
     dx = g * channels.spread(gain, x)
-    if correction:
-        constant, slope = correction
+    if len(rest) >= 2:
+        constant, slope = rest[:2]
         dx += _scaled(centred, slope, constant, channels=channels)
+    if addend_start is not None:
+        dx += rest[-1][..., addend_start : addend_start + x.shape[-1]].astype(dx.dtype)
     return [dx.astype(x.dtype)]
 
 
@@ -156,12 +159,17 @@ def _merge_examples(moments: Sequence[jax.Array], axes: tuple[int, ...]) -> list
 
 
 def _attributes(
-    channels: Channels, activation: Activation | None = None, from_output: bool = False, **_: Any
+    channels: Channels,
+    activation: Activation | None = None,
+    from_output: bool = False,
+    addend_start: int | None = None,
+    **_: Any,
 ) -> dict[str, Any]:
     axes = {"axes": (channels.before, channels.after)}
     if activation is None:
         return axes
-    return {**axes, **activation.attributes(), "from_output": from_output}
+    addend = {} if addend_start is None else {"addend_start": addend_start}
+    return {**axes, **activation.attributes(), "from_output": from_output, **addend}
 
 
 def _pass(
@@ -249,5 +257,6 @@ moments = _pass("norm_moments", _moments, _two_statistics, _merge_examples)
 affine = _pass("norm_affine", _affine, one_like)
 # (dy, x, mean, gain, bias[, residual, or y if from_output]) -> (sum of g, of g * centred[, g])
 grad_sums = _pass("norm_grad_sums", _grad_sums, _two_statistics, _add_up)
-# (dy, x, mean, gain, bias[, constant, slope]) -> (g * gain + constant + slope * centred)
+# (dy, x, mean, gain, bias[, constant, slope][, addend]) -> (g * gain + constant + slope * centred
+# + addend). The addend may be longer along its last axis, and is read from `addend_start` on.
 input_grad = _pass("norm_input_grad", _input_grad, one_like)

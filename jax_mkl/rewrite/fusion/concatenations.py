@@ -1,0 +1,50 @@
+"""The statistics of concatenated channels are those of the parts, side by side.
+
+Where each layer normalises all that came before it, as in a DenseNet, a channel is then read once
+for its statistics, and not once for every later layer.
+"""
+
+from dataclasses import replace
+
+from jax import lax
+
+from jax_mkl.ops.conv import primitives
+from jax_mkl.ops.norm import channel_passes as passes
+from jax_mkl.rewrite.fusion.applications import Application, application_of, applications
+from jax_mkl.rewrite.fusion.program import Program
+from jax_mkl.rewrite.graph import Value
+
+Moments = tuple[Value, ...]
+
+
+def share_moments(program: Program) -> None:
+    known: dict[tuple[Value, passes.Channels], Moments] = {}
+    for node, moments in applications(program, passes.moments):
+        (x,), channels = moments.operands, moments.params["channels"]
+        joint = x.producer
+        axis = len(x.shape) - 1 - channels.after
+        if joint and joint.name == "concatenate" and joint.params["dimension"] == axis:
+            parts = joint.inputs
+            fresh = {
+                part: _of_part(moments, part) for part in parts if (part, channels) not in known
+            }
+            gains = len(fresh) < len(parts) or any(map(_is_from_layer, parts))
+            if gains and all(application.route() for application in fresh.values()):
+                for part, application in fresh.items():
+                    application.install(program, node)
+                    known[part, channels] = application.results
+                shared = (known[part, channels] for part in parts)
+                for whole, *pieces in zip(moments.results, *shared, strict=True):
+                    last = {"dimension": len(whole.shape) - 1}
+                    program.define(node, lax.concatenate_p, last, pieces, [whole])
+        known[x, channels] = moments.results
+
+
+def _of_part(moments: Application, part: Value) -> Application:
+    shape = moments.params["channels"].statistic(part.aval).shape
+    results = tuple(Value(whole.aval.update(shape=shape)) for whole in moments.results)
+    return replace(moments, operands=(part,), results=results)
+
+
+def _is_from_layer(part: Value) -> bool:
+    return bool(application_of(part.producer, primitives.forward, primitives.input_grad))

@@ -180,7 +180,7 @@ def test_the_persistent_cache_does_not_mix_up_two_profiles(tmp_path):
     script = """
 import jax, jax.numpy as jnp, jax_mkl
 def function(x, w, product):
-    x = jax.jit(lambda x: (x @ x if product else x, x), in_shardings=None, keep_unused=True)(x)[1]
+    x, _ = jax.lax.scan(lambda x, _: (jnp.sin(x), x @ x if product else x), x, length=2)
     return jax.lax.conv(x, w, (1, 1), "SAME")
 for product in (False, True):
     report = jax_mkl.explain(function, jnp.ones((4, 8, 32, 32)), jnp.ones((8, 8, 3, 3)), product)

@@ -1,7 +1,9 @@
 """Each op's share of the time that the whole compiled program takes."""
 
+import math
 import re
 import statistics
+import timeit
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,6 +32,7 @@ _KINDS = (
 )
 _COLOURS = {_XLA: "#e69f00", _OVERHEAD: "#999999"}
 _OUR_COLOUR = "#0072b2"
+_NOTABLY_SLOWER = 1.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,7 @@ class Profile(Table[TimedRow]):
     rows: tuple[TimedRow, ...]
     seconds: float  # The wall time of one run.
     _xla_steps: tuple[TimedRow, ...] = field(default=(), compare=False)
+    _unprofiled_seconds: float = field(default=math.inf, compare=False)
 
     def by_kind(self) -> "Profile":
         """With one row for each kind of op. All that XLA runs is one kind."""
@@ -67,10 +71,13 @@ class Profile(Table[TimedRow]):
     def _footer(self) -> list[str]:
         xla = sum(row.share for row in self.rows if row.kind == _XLA)
         ours = sum(row.share for row in self.rows if row.kind not in (_XLA, _OVERHEAD))
-        return [
+        summary = (
             f"One run takes {self.seconds * 1e3:.2f} ms. In these rows, jax_mkl has {ours:.1%} of "
             f"that time and XLA has {xla:.1%}."
-        ]
+        )
+        if self.seconds > _NOTABLY_SLOWER * self._unprofiled_seconds:
+            summary += f" A run without the profiler took {self._unprofiled_seconds * 1e3:.2f} ms."
+        return [summary]
 
     def _repr_html_(self) -> str:
         bars = [
@@ -96,13 +103,14 @@ def measure(program: Program, repeats: int) -> Profile:
         jax.effects_barrier()
 
     refs = [argument for argument in arguments if isinstance(argument, jax.Ref)]
-    for _ in range(2):  # The first run makes the kernels' plans, and the second settles memory.
-        run()
+    run()  # It makes the kernels' plans.
+    unprofiled = timeit.timeit(run, number=1)
     runs = timed_runs(run, f"jit_{jax_mkl_profile.__name__}", repeats)
     # Whatever else the machine does can only make a run slower.
-    quietest = sorted(runs, key=lambda run: run.seconds)[: (repeats + 1) // 2]
+    quietest = sorted(runs, key=lambda run: run.seconds)[: (len(runs) + 1) // 2]
     # Compiling may have autotuned, so the kernels are asked for again.
-    return _profile(program.entries(), steps_in(compiled.as_text() or ""), quietest)
+    profile = _profile(program.entries(), steps_in(compiled.as_text() or ""), quietest)
+    return replace(profile, _unprofiled_seconds=unprofiled)
 
 
 def _profile(entries: Sequence[Entry], steps: dict[str, Step], runs: Sequence[Run]) -> Profile:

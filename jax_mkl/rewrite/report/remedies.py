@@ -10,7 +10,7 @@ _NOTHING = "There is nothing to change. profile() shows whether it matters."
 _BY_REASON = {
     r'backend\("xla"\)': 'Use backend("auto"), which is the default.',
     "without its extension": "Install jax_mkl again, with its extension.",
-    "does not enter": "Accelerate the function that the primitive is given.",
+    "does not enter": "If the function that it is given has layers, accelerate that too.",
     r"no kernel for (sums of )?(float64|u?int\d+)": "Compute it in float32, if that will do.",
     "stock softmax": "Call jax_mkl.softmax, which has a kernel.",
     "rows by .* weights": "Use a larger batch, or multiply several inputs at once.",

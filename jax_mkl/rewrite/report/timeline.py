@@ -23,6 +23,7 @@ _QUEUED, _STARTED, _STOPPED = (
     f"ThreadpoolListener::{name}" for name in ("Record", "StartRegion", "StopRegion")
 )
 _NANOSECOND = 1e-9
+_MOST_STEPS = 100_000
 
 
 @dataclass
@@ -44,7 +45,16 @@ class Event:
 
 
 def timed_runs(run: Callable[[], None], module: str, repeats: int) -> list[Run]:
-    """``run`` runs the compiled module of that name, and waits for it."""
+    """``run`` runs the compiled module of that name, and waits for it.
+
+    A program of very many steps is run fewer times, since its trace is slow to read.
+    """
+    runs = _traced_runs(run, module, 1)
+    more = min(repeats, _MOST_STEPS // max(runs[0].starts.total(), 1)) - 1
+    return runs + _traced_runs(run, module, more) if more > 0 else runs
+
+
+def _traced_runs(run: Callable[[], None], module: str, repeats: int) -> list[Run]:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level, options.enable_hlo_proto = 0, False
     with tempfile.TemporaryDirectory() as folder:
@@ -81,7 +91,7 @@ def _events(data: Any, module: str) -> Iterator[Event]:
     for thread, line in enumerate(lines):
         for event in line.events:
             name, start = event.name, event.start_ns
-            if name.startswith("end: "):
+            if name.startswith(("end: ", "ThunkExecutor")):
                 continue
             stats = dict(event.stats)
             step = stats.get("hlo_op") if stats.get("hlo_module") == module else None

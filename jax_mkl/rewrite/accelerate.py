@@ -1,17 +1,17 @@
-"""``accelerate``: one function on our kernels, with no global state."""
+"""``accelerate``: one function on our kernels."""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 
 from jax_mkl.core import arguments
 from jax_mkl.core.backend import current_backend
-from jax_mkl.rewrite import programs
+from jax_mkl.rewrite import installation, programs
 from jax_mkl.rewrite.interpreter import Rewriter
-from jax_mkl.rewrite.state import call_traced
+from jax_mkl.rewrite.state import Evaluate, call_traced
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,8 +22,8 @@ def accelerate(fn: Callable[P, R], *, winograd: bool = False) -> Callable[P, R]:
 
     Biases, residuals and activations are fused, frozen batch norms are folded into their
     convolutions, and channels-first networks are kept channels-last. Values and derivatives stay
-    the same, up to rounding. Wrap the model or the loss and take the gradient outside: once
-    ``grad`` has taken a norm apart, it is no longer recognised. ``explain`` shows what is done.
+    the same, up to rounding. A model, a loss and a whole training step all get the same kernels,
+    which are those of ``enable``. ``explain`` shows what is done.
 
     Args:
         fn: Any function or module that ``jit`` could trace. Arguments that are not arrays are
@@ -52,10 +52,25 @@ def accelerate(fn: Callable[P, R], *, winograd: bool = False) -> Callable[P, R]:
     @functools.wraps(fn, updated=["__dict__"] if inspect.isfunction(fn) else [])
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> Any:
         rewriter = Rewriter(current_backend(), winograd=winograd)
-        return call_traced(fn, args, kwargs, functools.partial(_evaluate, rewriter))
+        return call_accelerated(fn, args, kwargs, rewriter, functools.partial(_evaluate, rewriter))
 
     accelerated.accelerates = fn, winograd, accelerated  # type: ignore[attr-defined]
     return accelerated
+
+
+def call_accelerated(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    rewriter: Rewriter,
+    evaluate: Evaluate,
+) -> Any:
+    """Trace the call, with what it differentiates rewritten, and give its jaxpr to ``evaluate``.
+
+    There, what was differentiated is settled: our own primitives, and what was left to XLA.
+    """
+    installation.prepare_for_accelerate()
+    return call_traced(fn, args, kwargs, evaluate, rewriter.differentiating)
 
 
 def _evaluate(rewriter: Rewriter, jaxpr: Any, consts: list[Any]) -> list[Any]:

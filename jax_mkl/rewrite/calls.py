@@ -1,6 +1,7 @@
 """Reaching inside the primitives that hold programs of their own."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, wraps
 from typing import Any, Protocol
 
@@ -39,6 +40,8 @@ class Rewriting(Protocol):
 
     def for_tangents(self) -> "Rewriting": ...
 
+    def differentiating(self) -> AbstractContextManager[None]: ...
+
 
 def programs_in(name: str, params: dict[str, Any]) -> list[Any]:
     """The open jaxprs that can be rewritten."""
@@ -76,9 +79,9 @@ def _rewritten_params(rewriting: Rewriting, node: Node) -> dict[str, Any]:
     params = dict(node.params)
     for key in _PROGRAMS[node.name]:
         if type(params[key]) is tuple:
-            params[key] = tuple(_rewritten(branch, rewriting) for branch in params[key])
+            params[key] = tuple(rewritten(branch, rewriting) for branch in params[key])
         else:
-            params[key] = _rewritten(params[key], rewriting)
+            params[key] = rewritten(params[key], rewriting)
     # The user's rules still define the derivative. Only the ops that they call are replaced.
     if compat.is_operation(node.eqn):
         params |= _python_rules(rewriting, params)
@@ -93,45 +96,51 @@ def _rewritten_params(rewriting: Rewriting, node: Node) -> dict[str, Any]:
         )
     elif node.name == "remat_opt":  # JAX runs this program instead if no residual is used.
         plain = params["fun_jaxpr_thunk"]
-        params["fun_jaxpr_thunk"] = cache(lambda: _retrace(rewriting, *plain()))
+        params["fun_jaxpr_thunk"] = cache(lambda: retrace(rewriting, *plain()))
     return params
 
 
-def _retrace(rewriting: Rewriting, jaxpr: Any, consts: Sequence[Any]) -> tuple[Any, list[Any]]:
+def retrace(
+    rewriting: Rewriting, jaxpr: Any, consts: Sequence[Any], final: bool = False
+) -> tuple[Any, list[Any]]:
+    def run(*args: Any) -> list[Any]:
+        return rewriting.run(jaxpr, [*consts, *args])
+
     avals = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)][len(consts) :]
-    return compat.trace(lambda *args: rewriting.run(jaxpr, [*consts, *args]), avals, like=jaxpr)
+    return compat.trace(run, avals, like=jaxpr, final=final)
 
 
 # JAX's own caches go by a program's identity, so the same one must come back each time.
 @compat.cache_while_alive
-def _rewritten(program: Any, rewriting: Rewriting) -> Any:
+def rewritten(program: Any, rewriting: Rewriting) -> Any:
     jaxpr, consts = compat.split_program(program)
-    return compat.program_like(program, *_retrace(rewriting, jaxpr, consts))
+    return compat.program_like(program, *retrace(rewriting, jaxpr, consts))
 
 
 def _rule(rewriting: Rewriting, thunk: Any) -> Any:
     """A derivative rule is traced on demand, to ``(jaxpr, consts, ...)``."""
 
-    def rewritten(*flags: bool) -> tuple[Any, ...]:
-        jaxpr, consts, *rest = thunk.call_wrapped(*flags)
-        return *_retrace(rewriting, jaxpr, consts), *rest
+    def traced(*flags: bool) -> tuple[Any, ...]:
+        with rewriting.differentiating():
+            jaxpr, consts, *rest = thunk.call_wrapped(*flags)
+        return *retrace(rewriting, jaxpr, consts), *rest
 
-    return compat.wrap_function(rewritten, debug_info=thunk.debug_info)
+    return compat.wrap_function(traced, debug_info=thunk.debug_info)
 
 
 def _python_rules(rewriting: Rewriting, params: dict[str, Any]) -> dict[str, Any]:
-    def rewritten(rule: Callable[..., Any], sees_tangents: bool) -> Callable[..., Any]:
+    def wrapped(rule: Callable[..., Any], sees_tangents: bool) -> Callable[..., Any]:
         mode = rewriting.for_tangents() if sees_tangents else rewriting
         # The closure keeps static arguments, such as NumPy arrays, as they are.
         return wraps(rule, updated=[])(lambda *args: mode.call(lambda: rule(*args)))
 
     rules: dict[str, Any] = {
-        key: rewritten(params[key], sees_tangents)
+        key: wrapped(params[key], sees_tangents)
         for key, sees_tangents in compat.PYTHON_RULES.items()
         if key in params
     }
     if triple := params.get("remat_rules"):  # The forward pass, its replay and the backward pass.
-        rules["remat_rules"] = tuple(map(rewritten, triple, (False, False, True)))
+        rules["remat_rules"] = tuple(map(wrapped, triple, (False, False, True)))
     return rules
 
 

@@ -120,6 +120,8 @@ class Node:
     # Does what the equation does, to an array of any shape.
     elementwise: Callable[..., Any] | None = None
     declined: Refusal | None = None
+    # It has been through a rewrite, or derives from an equation that has, and stays as it is.
+    is_settled: bool = False
 
     @property
     def params(self) -> dict[str, Any]:
@@ -145,6 +147,8 @@ class Graph:
         self._nodes: dict[Node, None] = {}
         self._inlines = inlines
         self._last_effect: Node | None = None
+        # Which nodes a match may start from.
+        self.offers: Callable[[Node], bool] = lambda _: True
         self.inputs = [Value(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)]
         self.outputs = self._add(jaxpr, self.inputs, None)
         end = Node("output", self.outputs, [], None, None, len(self._nodes), has_effects=True)
@@ -155,9 +159,13 @@ class Graph:
     def __contains__(self, node: Node) -> bool:
         return node in self._nodes
 
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self._nodes)
+
     def named(self, *names: str) -> Iterator[Node]:
         """In program order. Nodes that are replaced on the way are left out."""
-        return (node for node in list(self._nodes) if node.name in names and node in self)
+        nodes = list(self._nodes)
+        return (node for node in nodes if node.name in names and node in self and self.offers(node))
 
     def schedule(self) -> list[Node]:
         """Program order, but for what a kernel's other outputs need earlier."""

@@ -11,10 +11,11 @@ from jax.extend import source_info_util
 
 from jax_mkl.core import compat
 from jax_mkl.core.backend import Backend, using
+from jax_mkl.core.compat import hooks
 from jax_mkl.ops.conv.geometry import Winograd
-from jax_mkl.rewrite import calls, layouts, patterns
+from jax_mkl.rewrite import calls, labels, layouts, options, patterns, safety
 from jax_mkl.rewrite.calls import Orders
-from jax_mkl.rewrite.graph import Graph, Node
+from jax_mkl.rewrite.graph import Graph, Node, Refusal
 from jax_mkl.rewrite.layouts import Environment
 from jax_mkl.rewrite.state import call_traced
 
@@ -30,23 +31,52 @@ class Rewriter:
     winograd: bool = False
     # Is shown every node that runs, in all nested programs, and gives a context to run it in.
     observer: Callable[[Node], AbstractContextManager[Any]] | None = None
+    # On in a program that a settled equation holds, which only an observer enters.
+    is_settled: bool = False
 
     def for_tangents(self) -> "Rewriter":
         return replace(self, fuses=False)
 
+    def differentiating(self) -> AbstractContextManager[None]:
+        """Inside a ``with`` block, what this thread differentiates is rewritten first."""
+        return options.accelerating(options.Options(self.winograd))
+
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        return call_traced(function, args, {}, self.run)
+        return call_traced(function, args, {}, self.run, self.differentiating)
+
+    def changes(self, jaxpr: Any) -> bool:
+        """Whether anything in it is replaced."""
+        return _has_candidates(jaxpr) and _changes(jaxpr, self)
 
     def run(self, jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:
         """``arrays`` are the constants and then the arguments."""
-        graph, environment = self._evaluate(jaxpr, arrays, (None,) * len(arrays))
-        return [environment.take(value) for value in graph.outputs]
+
+        def as_it_is() -> list[Any]:
+            with hooks.named_as(labels.add(source_info_util.current_name_stack(), labels.SETTLED)):
+                return compat.evaluate(jaxpr, arrays)
+
+        def with_kernels(graph: Graph, *arrays: Any) -> list[Any]:
+            environment = self._evaluate(graph, arrays, (None,) * len(arrays))
+            return [environment.take(value) for value in graph.outputs]
+
+        def rewritten() -> list[Any] | None:
+            if not (_has_candidates(jaxpr) and self._is_changed(graph := self._match(jaxpr))):
+                return None
+            if jaxpr.effects:  # A failure halfway must not leave some of them to happen twice.
+                compat.trace(lambda: with_kernels(graph, *arrays) and [], [])
+            return with_kernels(graph, *arrays)
+
+        if self.observer:
+            return with_kernels(self._match(jaxpr), *arrays)
+        results = safety.rewritten_or_stock(jaxpr.debug_info.func_name, rewritten, as_it_is)
+        return as_it_is() if results is None else results
 
     def evaluate(
         self, jaxpr: Any, arrays: Sequence[Any], orders: Orders
     ) -> tuple[list[Any], Orders]:
         """As ``run``, with arrays that come and go in the given orders."""
-        graph, environment = self._evaluate(jaxpr, arrays, orders)
+        graph = self._match(jaxpr, orders)
+        environment = self._evaluate(graph, arrays, orders)
         orders = tuple(
             None if order is None else layouts.full_order(value.shape, order)
             for value in graph.outputs
@@ -54,17 +84,36 @@ class Rewriter:
         )
         return list(map(environment.take, graph.outputs, orders)), orders
 
-    def _evaluate(
-        self, jaxpr: Any, arrays: Sequence[Any], orders: Orders
-    ) -> tuple[Graph, Environment]:
-        graph, environment = Graph(jaxpr, _is_worth_inlining), Environment()
-        for value, array, order in zip(graph.inputs, arrays, orders, strict=True):
+    def _match(self, jaxpr: Any, orders: Orders = ()) -> Graph:
+        graph = Graph(jaxpr, _is_worth_inlining)
+        for value, order in zip(graph.inputs, orders, strict=False):
             value.order = order
+        for node in graph:
+            node.is_settled = self.is_settled or labels.is_settled(node.scope)
+            if node.is_settled and (refusal := labels.read(node.scope, labels.DECLINED)):
+                _recall_refusal(node, refusal)
+        backends = {labels.backend_of(node.scope): None for node in graph if not node.is_settled}
+        for backend in [*filter(None, backends)] or [self.backend]:
+            graph.offers = partial(_is_offered, backend)
+            patterns.apply(graph, backend, self.fuses, Winograd.of(self.winograd, backend))
+        return graph
+
+    def _is_changed(self, graph: Graph) -> bool:
+        return any(node.kernel or self._enters(node) for node in graph)
+
+    def _enters(self, node: Node) -> bool:
+        programs = () if node.is_settled else calls.programs_in(node.name, node.params)
+        # A backward rule is traced later, and a mesh's axes have sizes only inside its program.
+        is_opaque = node.name in ("custom_vjp_call", "shard_map")
+        return any(map(_has_candidates if is_opaque else self.changes, programs))
+
+    def _evaluate(self, graph: Graph, arrays: Sequence[Any], orders: Orders) -> Environment:
+        environment = Environment()
+        for value, array, order in zip(graph.inputs, arrays, orders, strict=True):
             environment.put(value, array, order)
-        patterns.apply(graph, self.backend, self.fuses, Winograd.of(self.winograd, self.backend))
         reads: Counter[Any] = Counter()
         for node in graph.schedule():
-            scope = source_info_util.current_name_stack() + node.scope
+            scope = _labelled(source_info_util.current_name_stack() + node.scope, node)
             origin = source_info_util.user_context(node.eqn.source_info.traceback, name_stack=scope)
             with origin, node.eqn.ctx.manager, (self.observer or nullcontext)(node):
                 self._run_node(node, environment)
@@ -73,20 +122,41 @@ class Rewriter:
             for value in node.inputs:
                 if reads[value] == len(value.users):
                     environment.forget(value)
-        return graph, environment
+        return environment
 
     def _run_node(self, node: Node, environment: Environment) -> None:
-        programs = calls.programs_in(node.name, node.params)
         if node.kernel:
-            with using(self.backend):
+            with using(labels.backend_of(node.scope) or self.backend):
                 node.kernel.run(environment)
-        elif programs and self.observer:
+        elif self.observer and calls.programs_in(node.name, node.params):
             # An observer that is new to the caches sees a program again each time it is called.
-            calls.run_call(replace(self, observer=partial(self.observer)), node, environment)
-        elif any(map(_has_candidates, programs)):
+            inside = replace(self, observer=partial(self.observer), is_settled=node.is_settled)
+            calls.run_call(inside, node, environment)
+        elif self._enters(node):
             calls.run_call(self, node, environment)
         else:
             _run_stock(node, environment)
+
+
+def _is_offered(backend: Backend, node: Node) -> bool:
+    return not node.is_settled and labels.backend_of(node.scope) in (None, backend)
+
+
+def _labelled(scope: Any, node: Node) -> Any:
+    if node.is_settled and labels.is_settled(scope):
+        return scope
+    if node.kernel:
+        scope = labels.add(scope, labels.REPLACEMENT)
+    elif refusal := node.declined:
+        scope = labels.add(scope, labels.DECLINED, f"{node.name}\n{refusal.op}\n{refusal.reason}")
+    return labels.add(scope, labels.SETTLED)
+
+
+def _recall_refusal(node: Node, label: str) -> None:
+    """A derivative of the refused equation has its label too, but may be any other primitive."""
+    name, op, reason = label.split("\n", 2)
+    if node.name == name:
+        node.declined = Refusal(op, node.inputs, reason)
 
 
 def _run_stock(node: Node, environment: Environment) -> None:
@@ -115,7 +185,13 @@ def _has_candidates(jaxpr: Any) -> bool:
         patterns.is_anchor(eqn)
         or any(map(_has_candidates, calls.programs_in(compat.name_of(eqn), compat.params_of(eqn))))
         for eqn in jaxpr.eqns
+        if not labels.is_settled(eqn.source_info.name_stack)
     )
+
+
+@compat.cache_while_alive
+def _changes(jaxpr: Any, rewriter: Rewriter) -> bool:
+    return rewriter._is_changed(rewriter._match(jaxpr))
 
 
 def _is_worth_inlining(jaxpr: Any) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jax_mkl.core import compat
+from jax_mkl.rewrite import labels
 from jax_mkl.rewrite.interpreter import Rewriter
 
 _MOST_PROGRAMS = 128
@@ -58,7 +59,7 @@ def _describe(jaxpr: Any) -> Hashable:
         given = compat.params_of(eqn).items()
         params = tuple((k, _frozen(v)) for k, v in given if k not in _FOR_DERIVATIVES)
         kind = eqn.primitive, compat.name_of(eqn)
-        steps.append((kind, tuple(map(name, eqn.invars)), params, eqn.ctx))
+        steps.append((kind, tuple(map(name, eqn.invars)), params, eqn.ctx, labels.describe(eqn)))
         for var in eqn.outvars:
             numbers[var] = len(numbers)
     return tuple(var.aval for var in inputs), tuple(steps), tuple(map(name, jaxpr.outvars))

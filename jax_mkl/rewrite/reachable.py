@@ -48,7 +48,7 @@ class Reachable:
             if _is_leaf(item):
                 continue
             stack += [(child, place) for child in _fixed_parts(item)]
-            for holder, entries in _places(item):
+            for holder, entries in places(item):
                 self.contents.setdefault(id(holder), (holder, {}))[1].update(entries)
                 stack += [(v, (holder, key)) for key, v in entries.items() if type(v) not in _PLAIN]
 
@@ -142,7 +142,7 @@ def _fixed_parts(item: Any) -> Iterator[Any]:
             yield (threading.local if is_local else object).__getattribute__(item, "__dict__")
 
 
-def _places(item: Any) -> Iterator[tuple[Any, dict[Any, Any]]]:
+def places(item: Any) -> Iterator[tuple[Any, dict[Any, Any]]]:
     kind: Any = type(item)
     if issubclass(kind, dict):
         yield item, dict(dict.items(item))

@@ -12,7 +12,7 @@ assumes nothing about how far it got.
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -197,17 +197,27 @@ class _TracedCall:
 
 
 def call_traced(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], evaluate: Evaluate
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    evaluate: Evaluate,
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> Any:
-    """The call's result. If anything stops the call, the state is left as it was."""
+    """The call's result. If anything stops the call, the state is left as it was.
+
+    The function runs inside ``context()``.
+    """
+
+    def call() -> Any:
+        with context():
+            return function(*args, **kwargs)
+
     args = _substitute(tuple(args), _as_jax)
     kwargs = {name: _substitute(value, _as_jax) for name, value in kwargs.items()}
     traced = _TracedCall([function, *args, *kwargs.values()])
     # Not a context manager, since an interrupt on its way in or out would skip its cleaning up.
     try:
-        jaxpr, consts = compat.trace(
-            lambda: traced.stage(lambda: function(*args, **kwargs)), [], named_after=function
-        )
+        jaxpr, consts = compat.trace(lambda: traced.stage(call), [], named_after=function)
         if (outputs := evaluate(jaxpr, consts)) is not None:
             return traced.finish(outputs)
         traced.undo()

@@ -25,7 +25,7 @@ W = RANDOM.integers(-1, 2, (3, 3, 16, 16)).astype("float32")
 
 @contextmanager
 def enabled():
-    jax_mkl.enable()
+    jax_mkl.enable(fuse=False)
     try:
         yield
     finally:
@@ -102,7 +102,7 @@ def test_switching_reaches_what_has_already_run_and_is_idempotent(wrap):
         return lookups() > before
 
     with enabled():
-        jax_mkl.enable()
+        jax_mkl.enable(fuse=False)
         assert runs_our_kernel()
         jax_mkl.disable()
         assert not runs_our_kernel()
@@ -299,7 +299,7 @@ def test_a_moved_hook_is_reported_and_changes_nothing(monkeypatch, moved):
     with monkeypatch.context() as patch:
         patch.delattr(moved)
         with pytest.raises(RuntimeError, match=f"enable: JAX .* moved .*{moved.split('.')[-1]}"):
-            jax_mkl.enable()
+            jax_mkl.enable(fuse=False)
         jax_mkl.disable()
     assert "custom_call" not in lowered(partial(step), X, W)
 
@@ -313,7 +313,7 @@ for name in "lax.lax", "linear_util", "named_sharding":
     sys.modules[f"jax._src.{name}"] = None
 import jax_mkl
 print(jax.eval_shape(lambda x: jax_mkl.max_pool(x, 2), np.ones((1, 4, 4, 1), "float32")).shape)
-for use in jax_mkl.accelerate(abs), lambda _: jax_mkl.enable():
+for use in jax_mkl.accelerate(abs), lambda _: jax_mkl.enable(fuse=False):
     try:
         use(1)
     except RuntimeError as error:
@@ -331,11 +331,11 @@ import sys, jax, numpy as np
 sys.modules["jax.experimental.xla_metadata"] = None
 import jax_mkl
 try:
-    jax_mkl.enable()
+    jax_mkl.enable(fuse=False)
 except RuntimeError as error:
     print("refused")
 del sys.modules["jax.experimental.xla_metadata"]
-jax_mkl.enable()
+jax_mkl.enable(fuse=False)
 jax.config.update("jax_num_cpu_devices", 2)
 x = np.ones((8, 16, 16, 16), "float32")
 pool = jax.jit(lambda x: jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 3, 3, 1)))

@@ -50,7 +50,7 @@ def compare(function, *args):
 
 @pytest.fixture(autouse=True, scope="module")
 def _enabled():
-    jax_mkl.enable()
+    jax_mkl.enable(fuse=False)
     yield
     jax_mkl.disable()
 

@@ -139,7 +139,7 @@ def test_accelerate(steps, native):
 @pytest.mark.parametrize("steps", LIBRARIES)
 def test_enable(steps, native):
     expected = stock(steps)
-    jax_mkl.enable()
+    jax_mkl.enable(fuse=False)
     try:
         state, targets = steps(lambda function: function)
     finally:
@@ -151,7 +151,7 @@ def test_enable(steps, native):
 def test_keras_train_step(native):
     state, targets = keras_steps(jax_mkl.accelerate, "train_step")
     assert_close(state, stock(keras_steps))
-    assert set(targets) == SINGLE_OPS
+    assert set(targets) >= SINGLE_OPS | NORM
 
 
 def test_equinox_moving_average_is_not_a_batch_norm(native):

@@ -16,13 +16,13 @@ from jax_mkl.core.backend import Backend
 from jax_mkl.core.primitive import OPS
 from jax_mkl.core.routing import Declined, Owner, Route
 from jax_mkl.rewrite import calls
+from jax_mkl.rewrite.accelerate import call_accelerated
 from jax_mkl.rewrite.graph import Node, Value
 from jax_mkl.rewrite.interpreter import Rewriter
 from jax_mkl.rewrite.probe import route_of
 from jax_mkl.rewrite.report import kept, marks, stand_ins
 from jax_mkl.rewrite.report.remedies import remedy_for
 from jax_mkl.rewrite.report.row import Row, row_of
-from jax_mkl.rewrite.state import call_traced
 
 
 @dataclass(frozen=True)
@@ -106,15 +106,16 @@ def final_program(
         named = {name: stand_ins.with_stand_ins(value, replaced) for name, value in kwargs.items()}
         return fn(*positional, **named)
 
+    rewriter = Rewriter(backend, winograd=winograd, observer=observe)
+
     def rewrite(traced: Any, consts: list[Any]) -> None:
         stock = stand_ins.as_inputs(traced)
-        rewriter = Rewriter(backend, winograd=winograd, observer=observe)
         avals = [var.aval for var in (*stock.constvars, *stock.invars)]
         jaxpr, own_consts = compat.trace(lambda *arrays: rewriter.run(stock, arrays), avals)
         arguments = [*own_consts, *consts, *replaced]
         found.append(Program(compat.without_dead_code(jaxpr), arguments, notes))
 
-    call_traced(call, (), {}, rewrite)
+    call_accelerated(call, (), {}, rewriter, rewrite)
     return found[0]
 
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import importlib
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -84,7 +85,7 @@ def result_types(ctx: mlir.LoweringRuleContext) -> list[Any]:
 # so that a JAX release which moves it breaks nothing else.
 
 
-def _late(module: str, name: str) -> Any:
+def late(module: str, name: str) -> Any:
     try:
         return getattr(sys.modules.get(module) or importlib.import_module(module), name)
     except (AttributeError, ImportError) as error:
@@ -95,7 +96,7 @@ def _late(module: str, name: str) -> Any:
 
 
 def _conversion() -> Any:
-    return _late("jax._src.lax.lax", "_convert_element_type")
+    return late("jax._src.lax.lax", "_convert_element_type")
 
 
 def weakly_typed(array: Any) -> Any:
@@ -113,13 +114,13 @@ def varying_and_weak_like(array: Any, aval: ShapedArray) -> Any:
 
 def cache_while_alive(function: Callable[..., Any]) -> Callable[..., Any]:
     """Cache by the arguments and JAX's tracing context, for as long as the first one lives."""
-    cached = cache(lambda: _late("jax._src.util", "weakref_lru_cache")(function))
+    cached = cache(lambda: late("jax._src.util", "weakref_lru_cache")(function))
     return wraps(function)(lambda *args: cached()(*args))
 
 
 def wrap_function(function: Callable[..., Any], debug_info: Any) -> Any:
     """In the form in which JAX holds the functions that it has yet to trace."""
-    return _late("jax._src.linear_util", "wrap_init")(function, debug_info=debug_info)
+    return late("jax._src.linear_util", "wrap_init")(function, debug_info=debug_info)
 
 
 def trace(
@@ -128,12 +129,16 @@ def trace(
     *,
     like: Any = None,
     named_after: Callable[..., Any] | None = None,
+    final: bool = False,
 ) -> tuple[Any, list[Any]]:
-    """An open jaxpr and its constants. Errors name the jaxpr ``like``, or ``named_after``."""
-    describe = _late("jax._src.api_util", "debug_info")
+    """An open jaxpr and its constants. Errors name the jaxpr ``like``, or ``named_after``.
+
+    A ``final`` one is ready to be lowered: it has no operations that only transformations know.
+    """
+    describe = late("jax._src.api_util", "debug_info")
     info = like.debug_info if like else describe("accelerate", named_after or function, (), {})
     wrapped = wrap_function(function, info.with_unknown_names())
-    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, list(avals))
+    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, list(avals), lower=final)
     return jaxpr, list(consts)
 
 
@@ -150,7 +155,7 @@ def evaluate(jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:
 
 def caching_by_metadata_too() -> AbstractContextManager[Any]:
     """Inside, the persistent compilation cache tells programs with different scopes apart."""
-    return _late("jax._src.config", "compilation_cache_include_metadata_in_key")(True)
+    return late("jax._src.config", "compilation_cache_include_metadata_in_key")(True)
 
 
 def is_program(value: Any) -> bool:
@@ -168,8 +173,36 @@ def program_like(model: Any, jaxpr: Any, consts: Sequence[Any]) -> Any:
     return type(model)(jaxpr, list(consts)) if hasattr(model, "consts") else jaxpr
 
 
+def map_programs(change: Callable[[Any], Any], value: Any) -> Any:
+    """``value`` with the programs in its tuples and dictionaries changed, or itself if none is."""
+    if is_program(value):
+        return change(value)
+    if not isinstance(value, dict | tuple):
+        return value
+    before = list(value.values() if isinstance(value, dict) else value)
+    after = [map_programs(change, item) for item in before]
+    if all(map(operator.is_, before, after)):
+        return value
+    if isinstance(value, dict):
+        return dict(zip(value, after, strict=True))
+    return tuple.__new__(type(value), after)
+
+
+def map_equations(change: Callable[[JaxprEqn], JaxprEqn], program: Any) -> Any:
+    """A program with each equation changed, or the same program if none is."""
+    jaxpr, consts = split_program(program)
+    equations = list(map(change, jaxpr.eqns))
+    if all(map(operator.is_, equations, jaxpr.eqns)):
+        return program
+    return program_like(program, jaxpr.replace(eqns=equations), consts)
+
+
 def current_trace() -> Any:
     return private_core.trace_ctx.trace
+
+
+def under_trace(trace: Any) -> AbstractContextManager[Any]:
+    return private_core.set_current_trace(trace)
 
 
 def return_to_trace(trace: Any) -> None:
@@ -179,7 +212,7 @@ def return_to_trace(trace: Any) -> None:
 
 def trace_state() -> Any:
     """What Flax notes in an object, to know later whether it is under the same trace."""
-    return _late("jax.extend.core", "get_opaque_trace_state")()
+    return late("jax.extend.core", "get_opaque_trace_state")()
 
 
 def is_tracer_of(value: Any, owner: Any) -> bool:
@@ -311,7 +344,7 @@ def register_remat_rule(primitive: Primitive, rule: RematRule) -> None:
 
     # This runs at import. Without the table, the primitive is merely computed again.
     with suppress(RuntimeError):
-        _late("jax._src.interpreters.remat", "rules")[primitive] = adapted
+        late("jax._src.interpreters.remat", "rules")[primitive] = adapted
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
@@ -336,7 +369,7 @@ def is_plain_jit(eqn: JaxprEqn) -> bool:
         eqn.primitive.name == "jit"
         and not (params["jaxpr"].consts or params["compiler_options_kvs"])
         and all(
-            isinstance(given, _late("jax._src.named_sharding", "UnspecifiedValue"))
+            isinstance(given, late("jax._src.named_sharding", "UnspecifiedValue"))
             for given in (*params["in_shardings"], *params["out_shardings"])
         )
         and all(given is None for given in (*params["in_layouts"], *params["out_layouts"]))

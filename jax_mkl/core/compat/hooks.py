@@ -1,0 +1,108 @@
+"""The places in JAX that ``enable`` and ``accelerate`` hook, and what they must know there."""
+
+import importlib
+from collections.abc import Iterator, MutableMapping
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, Var
+
+from jax_mkl.core.compat import current_trace, late, program_like, split_program
+
+# A module's namespace and the name of a function in it, which JAX looks up at each call.
+Site = tuple[MutableMapping[str, Any], str]
+
+
+def _site(module: str, name: str) -> Site:
+    late(module, name)
+    return vars(importlib.import_module(module)), name
+
+
+def differentiation_sites() -> list[Site]:
+    """Every public derivative goes through one of these, whose first argument is the function.
+
+    They lie below the public names, so it does not matter when a program imported those.
+    """
+    return [_site("jax._src.interpreters.ad", "linearize"), _site("jax._src.api", "_jvp")]
+
+
+def lowering_site() -> Site:
+    """Takes a name, a closed jaxpr without dead code, and ``platforms`` among its keywords."""
+    return _site("jax._src.interpreters.mlir", "lower_jaxpr_to_module")
+
+
+def lower_without_devices(program: Any) -> str:
+    """For the CPU, through that site. ``jit`` would start JAX's devices, so it is only read."""
+    spec = late("jax._src.interpreters.pxla", "__spec__")
+    functions = spec.loader.get_code(spec.name).co_consts
+    if not any({"mlir", lowering_site()[1]} <= set(getattr(f, "co_names", ())) for f in functions):
+        raise LookupError("jit lowers its programs in another way")
+    lower = late("jax._src.interpreters.mlir", "build_mlir_module_helper")
+    devices = late("jax._src.sharding_impls", "ShardingContext")(1)
+    return str(lower(program, name="probe", platforms=("cpu",), backend=None, axis_context=devices))
+
+
+def with_constants_of(model: Any, program: Any) -> Any:
+    """``program``, taking the constants that ``model`` takes as arguments, and in their order.
+
+    That is how constants are passed under ``jax_use_simplified_jaxpr_constants``.
+    """
+    hoisted = late("jax._src.core", "jaxpr_const_args")(split_program(model)[0])
+    jaxpr, consts = split_program(program)
+    constvars = [*(Var(aval) for _, aval in hoisted), *jaxpr.constvars]
+    parts = jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, jaxpr.debug_info
+    return program_like(program, Jaxpr(constvars, *parts), [*(c for c, _ in hoisted), *consts])
+
+
+def staging_trace() -> Any:
+    """The nearest trace that is making a program, or None if ops run as they are called."""
+    staging, trace = (
+        late("jax._src.interpreters.partial_eval", "DynamicJaxprTrace"),
+        current_trace(),
+    )
+    while trace is not None and not isinstance(trace, staging):
+        trace = getattr(trace, "parent_trace", None)
+    return trace
+
+
+def may_default_to_cpu() -> bool:
+    """Without starting JAX's devices."""
+    if device := jax.config.jax_default_device:  # type: ignore[attr-defined]
+        return bool(getattr(device, "platform", device) == "cpu")
+    has_started = late("jax._src.xla_bridge", "backends_are_initialized")()
+    return not has_started or jax.default_backend() == "cpu"
+
+
+@cache
+def hide_frames(path: str) -> None:
+    """Treat this file or folder as JAX's own, in tracebacks and in an equation's source line."""
+    source_info_util.register_exclusion(path)
+    late("jax._src.traceback_util", "register_exclusion")(path)
+
+
+@cache
+def _silent_scope() -> Any:
+    scope = late("jax._src.source_info_util", "Scope")
+    return type("SilentScope", (scope,), {"__slots__": (), "wrap": lambda self, names: None})
+
+
+def with_label(name_stack: Any, label: str) -> Any:
+    """A label is a named scope that never prints, so it reaches no compiled program.
+
+    Transformations hand it on to all that they make of an equation, and no cache is keyed on it.
+    """
+    return type(name_stack)((*name_stack.stack, _silent_scope()(label)))
+
+
+def labels(name_stack: Any) -> Iterator[str]:
+    """From the innermost."""
+    kind = _silent_scope()
+    return (entry.name for entry in reversed(name_stack.stack) if type(entry) is kind)
+
+
+def named_as(name_stack: Any) -> AbstractContextManager[Any]:
+    """Give the equations that are traced inside this name stack."""
+    return source_info_util.set_name_stack(name_stack)

@@ -1,0 +1,120 @@
+"""The hook around differentiation. It rewrites a function before JAX takes its norms apart."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import source_info_util
+
+from jax_mkl.core import compat
+from jax_mkl.core.backend import current_backend, using
+from jax_mkl.core.compat import hooks
+from jax_mkl.core.compat.recording import Recording
+from jax_mkl.rewrite import calls, labels, options, safety
+from jax_mkl.rewrite.holders import Holders
+from jax_mkl.rewrite.hook import Hook
+from jax_mkl.rewrite.interpreter import Rewriter
+
+# The primitives whose programs are compiled whole even where they are called eagerly.
+_COMPILED = frozenset({"jit", "scan", "while", "cond"})
+_MENTIONS_TRACING = re.compile(r"[Tt]rac(er|ed|ing)")
+
+
+def find_hooks() -> Iterator[Hook]:
+    for namespace, name in hooks.differentiation_sites():
+        yield Hook.replacing(namespace, name, functools.partial(_differentiate, namespace[name]))
+
+
+def self_test() -> None:
+    """Both modes must reach the hook, hand labels on, and leave a kept value usable."""
+
+    def step(x: jax.Array) -> Any:
+        kept = []
+
+        def square(y: jax.Array) -> jax.Array:
+            kept.append(lax.neg(x))
+            return lax.mul(y, y)
+
+        return jax.vjp(square, x)[1](x), jax.jvp(square, (x,), (x,)), lax.add(*kept)
+
+    with options.accelerating(options.Options()), using("xla"):
+        program = jax.make_jaxpr(step)(jax.ShapeDtypeStruct((2,), "float32"))
+    scopes = [eqn.source_info.name_stack for eqn in program.eqns if eqn.primitive is lax.mul_p]
+    if not (scopes and all(map(labels.is_settled, scopes))):
+        raise LookupError("derivatives do not pass through the hook")
+    if program.consts:
+        raise LookupError("a value that the function kept was lost")
+
+
+def _differentiate(
+    stock: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    chosen = options.of_accelerate() or (hooks.may_default_to_cpu() and options.process.enabled)
+    # A derivative rule may itself differentiate, on behalf of an equation that is settled.
+    is_final = options.is_lowering.get() or labels.is_settled(source_info_util.current_name_stack())
+    if not chosen or is_final:
+        return stock(function, *args, **kwargs)
+    rewriter = Rewriter(current_backend(), winograd=chosen.winograd)
+    call = _call_staged if hooks.staging_trace() else _call_eagerly
+
+    @functools.wraps(function, updated=[])
+    def rewritten(*primals: Any) -> Any:
+        return call(rewriter, function, primals)
+
+    return stock(rewritten, *args, **kwargs)
+
+
+def _call_staged(rewriter: Rewriter, function: Callable[..., Any], primals: Any) -> Any:
+    recording = Recording(function)
+    holders = Holders(recording.held)
+    try:
+        recording.run(*primals)
+    except Exception as error:
+        with suppress(Exception):  # What ran before the error has happened, as without us.
+            compat.evaluate(*recording.close(holders.replace))
+        if not _MENTIONS_TRACING.search(str(error)):
+            raise
+    else:
+        return recording.result(rewriter.run(*recording.close(holders.replace)))
+    # That error tells of our trace. JAX's own says which argument is at fault, or there is none.
+    return function(*primals)
+
+
+def _call_eagerly(rewriter: Rewriter, function: Callable[..., Any], primals: Any) -> Any:
+    """The function's Python sees real values, so only the programs that it calls are rewritten."""
+    trace = compat.current_trace()
+    process = trace.process_primitive
+
+    def process_rewritten(primitive: Any, operands: Any, params: dict[str, Any], /) -> Any:
+        if (
+            primitive.name in _COMPILED
+            and any(compat.is_tracer_of(operand, trace) for operand in operands)
+            and not labels.is_settled(source_info_util.current_name_stack())
+        ):
+            with compat.under_trace(trace):
+                params = compat.map_programs(lambda held: _settled(held, rewriter), params)
+        return process(primitive, operands, params)
+
+    trace.process_primitive = process_rewritten
+    try:
+        return function(*primals)
+    finally:
+        del trace.process_primitive
+
+
+@compat.cache_while_alive
+def _settled(program: Any, rewriter: Rewriter) -> Any:
+    jaxpr, _ = compat.split_program(program)
+
+    def stock() -> Any:
+        # An empty program would come back itself, and keep its own entry in the cache alive.
+        return labels.settled(compat.program_like(program, jaxpr.replace(), program.consts))
+
+    def rewritten() -> Any:
+        return calls.rewritten(program, rewriter) if rewriter.changes(jaxpr) else stock()
+
+    return safety.rewritten_or_stock(jaxpr.debug_info.func_name, rewritten, stock)

@@ -1,0 +1,116 @@
+"""The hook at lowering, which sees each whole program once, after all transformations.
+
+It rewrites what no derivative has passed through: programs without one, and the rest of a step.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jax_mkl.core import compat
+from jax_mkl.core.backend import DEFAULT_BACKEND
+from jax_mkl.core.compat import hooks
+from jax_mkl.core.primitive import OPS
+from jax_mkl.rewrite import calls, labels, options, safety
+from jax_mkl.rewrite.hook import Hook
+from jax_mkl.rewrite.interpreter import Rewriter
+
+# What their programs mean to a transformation is not ours to keep right, so they wait until here.
+_ENTERED_LAST = frozenset({"custom_linear_solve", "custom_vmap_call", "linear_call"})
+
+_witness: ContextVar[list[Any] | None] = ContextVar("witness", default=None)
+
+
+def find_hooks() -> Iterator[Hook]:
+    namespace, name = hooks.lowering_site()
+    yield Hook.replacing(namespace, name, functools.partial(_lower, namespace[name]))
+
+
+def self_test() -> None:
+    """A program must reach the hook, and lower once it has been traced again."""
+    seen: list[Any] = []
+    _witness.set(seen)
+    program = jax.make_jaxpr(lax.neg)(jax.ShapeDtypeStruct((2,), "float32"))
+    if not ("negate" in hooks.lower_without_devices(program) and seen):
+        raise LookupError("programs do not pass through the hook")
+
+
+def _lower(stock: Callable[..., Any], name: str, program: Any, /, *args: Any, **kw: Any) -> Any:
+    def lower(program: Any) -> Any:
+        return stock(name, program, *args, **kw)
+
+    def rewritten() -> Any:
+        improved = _improved(program)
+        if kw["num_const_args"] and improved is not program:
+            improved = hooks.with_constants_of(program, improved)
+        return lower(improved)
+
+    token = options.is_lowering.set(True)
+    try:
+        if tuple(kw["platforms"]) != ("cpu",):
+            return lower(program)
+        if (seen := _witness.get()) is not None:
+            seen.append(program)
+            return lower(_retraced(program, Rewriter("xla")))
+        return safety.rewritten_or_stock(name, rewritten, lambda: lower(_on_xla(program, False)))
+    finally:
+        options.is_lowering.reset(token)
+
+
+def _improved(program: Any) -> Any:
+    """For a program that is lowered for the CPU alone."""
+    if enabled := options.process.enabled:
+        rewriter = Rewriter(DEFAULT_BACKEND, winograd=enabled.winograd)
+        program = _rewritten(_entered_last(program, rewriter), rewriter)
+    return program
+
+
+def _rewritten(program: Any, rewriter: Rewriter) -> Any:
+    is_changed = rewriter.changes(compat.split_program(program)[0])
+    return _retraced(program, rewriter) if is_changed else program
+
+
+def _retraced(program: Any, rewriter: Rewriter) -> Any:
+    jaxpr, consts = compat.split_program(program)
+    new, consts = calls.retrace(rewriter, jaxpr, consts, final=True)
+    # A program may be lowered under other settings than it was traced with, such as 64-bit mode.
+    for before, after in zip(jaxpr.outvars, new.outvars, strict=True):
+        if getattr(before.aval, "dtype", None) != getattr(after.aval, "dtype", None):
+            raise TypeError(f"a result would change from {before.aval} to {after.aval}")
+    return compat.program_like(program, new, consts)
+
+
+def _entered_last(program: Any, rewriter: Rewriter) -> Any:
+    # JAX lowers a program that is called twice once, if it is the same object.
+    @functools.cache
+    def enter(program: Any, rewrites: bool) -> Any:
+        program = compat.map_equations(visit, program)
+        return _rewritten(program, rewriter) if rewrites else program
+
+    def visit(eqn: JaxprEqn) -> JaxprEqn:
+        if eqn.primitive.name == "shard_map":  # Its programs cannot be traced outside it.
+            return eqn
+        rewrites = eqn.primitive.name in _ENTERED_LAST
+        params = compat.map_programs(lambda held: enter(held, rewrites), eqn.params)
+        return eqn if params is eqn.params else eqn.replace(params=params)
+
+    return enter(program, False)
+
+
+def _on_xla(program: Any, is_replacement: bool) -> Any:
+    """With each op that an earlier rewrite put in as its ``lax`` formula."""
+
+    def visit(eqn: JaxprEqn) -> JaxprEqn:
+        label = labels.read(eqn.source_info.name_stack, labels.REPLACEMENT)
+        replaces = is_replacement or label is not None
+        if replaces and eqn.primitive in OPS:
+            return eqn.replace(params={**eqn.params, "backend": "xla"})
+        params = compat.map_programs(lambda held: _on_xla(held, replaces), eqn.params)
+        return eqn if params is eqn.params else eqn.replace(params=params)
+
+    return compat.map_equations(visit, program)

@@ -70,7 +70,7 @@ def staging_trace() -> Any:
 
 def may_default_to_cpu() -> bool:
     """Without starting JAX's devices."""
-    if device := jax.config.jax_default_device:  # type: ignore[attr-defined]
+    if device := jax.config.jax_default_device:
         return bool(getattr(device, "platform", device) == "cpu")
     has_started = late("jax._src.xla_bridge", "backends_are_initialized")()
     return not has_started or jax.default_backend() == "cpu"

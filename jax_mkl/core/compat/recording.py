@@ -27,7 +27,7 @@ class _HandOver(Primitive):
 
     multiple_results = True
 
-    def bind(self, value: Any, /, *, to: Callable[[Any], None]) -> list[Any]:  # type: ignore[override]
+    def bind(self, value: Any, /, *, to: Callable[[Any], None]) -> list[Any]:
         to(value)
         return []
 
@@ -66,6 +66,7 @@ class Recording:
         self._trace.given = []
         self._outputs: list[Any] = []
         self._leaves: list[Any] = []
+        self._structure: Any = None
         self.held: list[Any] = []  # The tracers that outlive the call and may have no tangent.
 
     def run(self, *args: Any) -> None:

@@ -121,23 +121,20 @@ class ClampFunction {
   JAX_MKL_INLINE explicit ClampFunction(const Activation& activation)
       : low_(Splat(activation.low)),
         high_(Splat(activation.high)),
-        stop_low_(Splat(activation.low > -Activation::kUnbounded ? activation.low : NAN)),
-        stop_high_(Splat(activation.high < Activation::kUnbounded ? activation.high : NAN)),
-        stops_nan_(Splat(activation ? -1 : 0)) {}
+        has_no_low_(Splat(activation.low > -Activation::kUnbounded ? 0 : -1)),
+        has_no_high_(Splat(activation.high < Activation::kUnbounded ? 0 : -1)) {}
 
-  JAX_MKL_INLINE F32 operator()(F32 x) const { return Clamp(x, low_, high_); }
+  JAX_MKL_INLINE F32 operator()(F32 x) const { return Limit(x, low_, high_); }
 
   // The cotangent of the input. `x` may be the input or the output. It is 0 at a bound and at NaN,
   // whatever `dy` is; a missing bound stops nothing, not even an infinity.
   JAX_MKL_INLINE F32 Backward(F32 x, F32 dy) const {
-    dy = x <= stop_low_ ? F32{} : dy;
-    dy = x >= stop_high_ ? F32{} : dy;
-    return x != x ? (F32)((I32)dy & ~stops_nan_) : dy;
+    return (F32)((I32)dy & ((x > low_) | has_no_low_) & ((x < high_) | has_no_high_));
   }
 
  private:
-  F32 low_, high_, stop_low_, stop_high_;
-  I32 stops_nan_;
+  F32 low_, high_;
+  I32 has_no_low_, has_no_high_;
 };
 
 class NamedFunction {

@@ -78,9 +78,10 @@ JAX_MKL_INLINE void SweepBand(const Band band, const Tile& tile, const Pointers<
     sums[sum] = ColumnSums(tile, sum);
     std::fill_n(sums[sum], band.width, 0.0f);
   }
+  const int64_t together = tile.ahead ? kLinesTogether : 2 * kLinesTogether;
   for (int64_t left = band.size, first = 0; left > 0;) {
     const int64_t width = std::min(left, band.width);
-    const int64_t lines = left >= kLinesTogether * width ? kLinesTogether : 1;
+    const int64_t lines = left >= together * width ? together : left / width;
     ForVectors(width, [&](int64_t column, int count) JAX_MKL_INLINE_LAMBDA {
       Vectors<kCount> coefficients;
       for (size_t i = 0; i != kCount; ++i) coefficients[i] = Load(columns[i] + column, count);
@@ -137,6 +138,19 @@ JAX_MKL_INLINE void Sweep(const ChannelShape& shape, const Tile& tile, Pointers<
   });
 }
 
+// Calls body(T{}, fetch), where fetch(an element[, how much further]) prefetches what comes later.
+// That takes a good part of the time where the arrays are in cache already.
+template <class Body>
+JAX_MKL_INLINE void WithElements(const ChannelArrays& arrays, const Tile& tile, const Body& body) {
+  if (arrays.dtype == DType::kF32 && tile.ahead == 0) {
+    return body(float{}, [](const float*, int64_t = 0) JAX_MKL_INLINE_LAMBDA {});
+  }
+  WithFloatType(arrays.dtype, [&]<class T>(T) {
+    body(T{}, [ahead = tile.ahead](const T* element, int64_t further = 0)
+                  JAX_MKL_INLINE_LAMBDA { Prefetch(element, (ahead + further) * sizeof(T)); });
+  });
+}
+
 JAX_MKL_INLINE F32 FiniteOrZero(F32 v) { return v - v == 0.0f ? v : F32{}; }
 
 [[gnu::noinline]] void AddColumnMoments(const Tile& tile, const float* shifts,
@@ -153,10 +167,10 @@ JAX_MKL_INLINE F32 FiniteOrZero(F32 v) { return v - v == 0.0f ? v : F32{}; }
 constexpr int64_t kShiftLines = 8;
 constexpr int64_t kShiftElements = 64;
 
-template <class T>
-void BandMoments(const ChannelShape& shape, const Tile& tile, const T* x, const float* origins) {
+template <class T, class Fetch>
+void BandMoments(const ChannelShape& shape, const Tile& tile, const T* x, const float* origins,
+                 Fetch fetch) {
   const Band band(shape, tile);
-  const int64_t ahead = tile.ahead * sizeof(T);
   float* shifts = tile.columns + kMostColumns;
   const int64_t lines = std::min(kShiftLines, tile.rows / tile.fold);
   ForVectors(band.width, [&](int64_t column, int count) JAX_MKL_INLINE_LAMBDA {
@@ -169,18 +183,18 @@ void BandMoments(const ChannelShape& shape, const Tile& tile, const T* x, const 
   SweepBand<2>(band, tile, Pointers<1>{shifts},
                [=](Place place, Vectors<1> shift) JAX_MKL_INLINE_LAMBDA {
                  const auto [at, row, count] = place;
-                 Prefetch(x + at, ahead);
+                 fetch(x + at);
                  const F32 shifted = Load(x + at, count) - shift[0];
                  return Vectors<2>{shifted, shifted * shifted};
                });
   AddColumnMoments(tile, shifts, origins);
 }
 
-template <class T>
-void RunMoments(const ChannelShape& shape, const Tile& tile, const T* x, const float* origins) {
+template <class T, class Fetch>
+void RunMoments(const ChannelShape& shape, const Tile& tile, const T* x, const float* origins,
+                Fetch fetch) {
   const int64_t few = std::min(kShiftElements, tile.inner);
   const float share = 1.0f / few;
-  const int64_t ahead = tile.ahead * sizeof(T);
   ForRuns(shape, tile, [&](int64_t channel, int64_t run) JAX_MKL_INLINE_LAMBDA {
     const auto [head] = Sums<1>(few, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
       return Vectors<1>{Load(x + run + at, count)};
@@ -188,7 +202,7 @@ void RunMoments(const ChannelShape& shape, const Tile& tile, const T* x, const f
     const F32 shift = FiniteOrZero(Splat(head * share));
     const auto [sum, squares] =
         Sums<2>(tile.inner, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
-          Prefetch(x + run + at, ahead);
+          fetch(x + run + at);
           const F32 shifted = Load(x + run + at, count) - shift;
           return Vectors<2>{shifted, shifted * shifted};
         });
@@ -206,7 +220,7 @@ JAX_MKL_INLINE F32 Scaled(F32 centred, F32 gain, F32 bias) {
 
 template <Isa kSet>
 void ChannelLoops<kSet>::Moments(const ChannelArrays& arrays, const Tile& tile, float* kept) {
-  WithFloatType(arrays.dtype, [&]<class T>(T) {
+  WithElements(arrays, tile, [&]<class T>(T, auto fetch) {
     const T* x = static_cast<const T*>(arrays.x);
     float* origins = tile.columns;
     const int64_t inner = arrays.shape.inner;
@@ -220,14 +234,14 @@ void ChannelLoops<kSet>::Moments(const ChannelArrays& arrays, const Tile& tile, 
       }
     }
     if (kept) std::copy_n(origins, tile.channels, kept);
-    (tile.fold ? BandMoments<T> : RunMoments<T>)(arrays.shape, tile, x, origins);
+    if (tile.fold) return BandMoments(arrays.shape, tile, x, origins, fetch);
+    RunMoments(arrays.shape, tile, x, origins, fetch);
   });
 }
 
 template <Isa kSet>
 void ChannelLoops<kSet>::Affine(const ChannelArrays& arrays, const Tile& tile) {
-  WithFloatType(arrays.dtype, [&]<class T>(T) {
-    const int64_t ahead = tile.ahead * sizeof(T);
+  WithElements(arrays, tile, [&]<class T>(T, auto fetch) {
     const T* x = static_cast<const T*>(arrays.x);
     const T* residual = static_cast<const T*>(arrays.residual);
     T* y = static_cast<T*>(arrays.out);
@@ -237,12 +251,12 @@ void ChannelLoops<kSet>::Affine(const ChannelArrays& arrays, const Tile& tile) {
                [=](Place place, Vectors<3> coefficients) JAX_MKL_INLINE_LAMBDA {
                  const auto [at, row, count] = place;
                  const auto [mean, gain, bias] = coefficients;
-                 Prefetch(x + at, ahead);
+                 fetch(x + at);
                  F32 input = Scaled(Load(x + at, count) - mean, gain, bias);
-                 if (residual) Prefetch(residual + at, ahead);
+                 if (residual) fetch(residual + at);
                  if (residual) input += Load(residual + at, count);
                  T* const to = y + (at + row * skew);
-                 Prefetch(to, ahead);
+                 fetch(to);
                  Store(to, function(input), count);
                  return Vectors<0>{};
                });
@@ -252,8 +266,7 @@ void ChannelLoops<kSet>::Affine(const ChannelArrays& arrays, const Tile& tile) {
 
 template <Isa kSet>
 void ChannelLoops<kSet>::GradSums(const ChannelArrays& arrays, const Tile& tile) {
-  WithFloatType(arrays.dtype, [&]<class T>(T) {
-    const int64_t ahead = tile.ahead * sizeof(T);
+  WithElements(arrays, tile, [&]<class T>(T, auto fetch) {
     const T* x = static_cast<const T*>(arrays.x);
     const T* dy = static_cast<const T*>(arrays.dy);
     const T* residual = static_cast<const T*>(arrays.residual);
@@ -264,9 +277,9 @@ void ChannelLoops<kSet>::GradSums(const ChannelArrays& arrays, const Tile& tile)
                [=](Place place, Vectors<3> coefficients) JAX_MKL_INLINE_LAMBDA {
                  const auto [at, row, count] = place;
                  const auto [mean, gain, bias] = coefficients;
-                 Prefetch(x + at, ahead);
-                 Prefetch(dy + at, ahead);
-                 if (y) Prefetch(y + at, ahead);
+                 fetch(x + at);
+                 fetch(dy + at);
+                 if (y) fetch(y + at);
                  const F32 centred = Load(x + at, count) - mean;
                  F32 input = y ? Load(y + at, count) : Scaled(centred, gain, bias);
                  if (residual) input += Load(residual + at, count);
@@ -280,16 +293,15 @@ void ChannelLoops<kSet>::GradSums(const ChannelArrays& arrays, const Tile& tile)
 
 template <Isa kSet>
 void ChannelLoops<kSet>::InputGrad(const ChannelArrays& arrays, const Tile& tile) {
-  WithFloatType(arrays.dtype, [&]<class T>(T) {
-    const int64_t ahead = tile.ahead * sizeof(T);
+  WithElements(arrays, tile, [&]<class T>(T, auto fetch) {
     const T* x = static_cast<const T*>(arrays.x);
     const T* dy = static_cast<const T*>(arrays.dy);
     const T* addend = static_cast<const T*>(arrays.addend);
     T* dx = static_cast<T*>(arrays.out);
     const int64_t addend_skew = arrays.addend_skew, skew = arrays.out_skew;
-    const int64_t addend_ahead = ahead + ahead / arrays.shape.channels * addend_skew;
+    const int64_t further = tile.ahead / arrays.shape.channels * addend_skew;
     const ClampFunction clamp(arrays.activation);
-    const bool corrected = arrays.constant;
+    const bool corrected = arrays.constant, clamps = static_cast<bool>(arrays.activation);
     const Pointers<5> pointers{arrays.mean, arrays.gain, arrays.bias,
                                corrected ? arrays.constant : arrays.bias,
                                corrected ? arrays.slope : arrays.bias};
@@ -297,18 +309,19 @@ void ChannelLoops<kSet>::InputGrad(const ChannelArrays& arrays, const Tile& tile
              [=](Place place, Vectors<5> coefficients) JAX_MKL_INLINE_LAMBDA {
                const auto [at, row, count] = place;
                const auto [mean, gain, bias, constant, slope] = coefficients;
-               Prefetch(x + at, ahead);
-               Prefetch(dy + at, ahead);
+               fetch(x + at);
+               fetch(dy + at);
                const F32 centred = Load(x + at, count) - mean;
-               const F32 g = clamp.Backward(Scaled(centred, gain, bias), Load(dy + at, count));
+               F32 g = Load(dy + at, count);
+               if (clamps) g = clamp.Backward(Scaled(centred, gain, bias), g);
                F32 sum = g * gain + (corrected ? centred * slope + constant : F32{});
                if (addend) {
                  const T* const from = addend + (at + row * addend_skew);
-                 Prefetch(from, addend_ahead);
+                 fetch(from, further);
                  sum += Load(from, count);
                }
                T* const to = dx + (at + row * skew);
-               Prefetch(to, ahead);
+               fetch(to);
                Store(to, sum, count);
                return Vectors<0>{};
              });

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_mkl.core.activation import Activation
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.fused import LAYERS, SEPARATE, Stage, Stages, fused_conv
 from jax_mkl.ops.norm import channel_passes as passes
@@ -17,17 +18,38 @@ _MOST_READERS = 4
 
 
 def take_tallies(program: Program) -> None:
-    for _, tally in applications(program, passes.moments, passes.grad_sums):
+    for node, tally in applications(program, passes.moments, passes.grad_sums):
         read, *others = tally.operands
         layer = _layer_beside(read.producer, tally)
         if layer is None or layer.params["stages"].tally or depends_on(others, [read]):
             continue
-        first, second, *replaced = tally.results
-        if _is_filter_grad(layer) or (replaced and not read.sole_user):
+        if _is_filter_grad(layer) or (len(tally.results) > 2 and not read.sole_user):
             continue
+        tally, follower = _clamping_once(node, tally)
+        first, second, *replaced = tally.results
         operands, results = [*layer.operands, *others], (*(replaced or [read]), first, second)
         if read.producer and (fused := _with(layer, operands, results, tally=_stage(tally))):
             fused.install(program, read.producer)
+            if follower:
+                follower[1].install(program, follower[0])
+
+
+def _clamping_once(
+    node: Node, sums: Application
+) -> tuple[Application, tuple[Node, Application] | None]:
+    """In cache, writing a clamp's gradient costs less than working it out again in the next pass."""
+    dy = sums.operands[0]
+    others = [user for user in dy.users if user is not node]
+    is_lone = sums.op is passes.grad_sums and sums.params["activation"] and len(others) == 1
+    after = application_of(others[0], passes.input_grad) if is_lone else None
+    if after is None or after.operands[:5] != sums.operands or dy in after.operands[1:]:
+        return sums, None
+    if any(after.params[name] != sums.params[name] for name in ("activation", "channels")):
+        return sums, None
+    g = Value(dy.aval)
+    sums = replace(sums, results=(*sums.results, g), params={**sums.params, "keeps_g": True})
+    plain = {**after.params, "activation": Activation()}
+    return sums, (others[0], replace(after, operands=(g, *after.operands[1:]), params=plain))
 
 
 def take_prologues(program: Program) -> None:

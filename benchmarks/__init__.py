@@ -8,8 +8,13 @@ suspended outside its turn, so its threads cannot spin during another's. The tim
 median of the turns' medians. Everything runs once with the default allocator and once with the
 same tuned `malloc` for all. Each suite writes a Markdown table, JSON and a chart.
 
+`--peers` chooses among the peers. Without stock XLA, which is the slowest, results are checked
+against another framework: `models --peers enable pytorch`. Without the peer that a suite calls
+ours, ratios refer to the first chosen one that uses jax_mkl, in the order of `--list`.
+
 `--isa avx2` holds the peers to AVX2, and writes `SUITE-avx2.*`. `--against PYTHON` adds the peer
 "another build", which runs our own tasks with the jax_mkl that is installed in that interpreter.
+With `--against-as PEER` it runs that peer's tasks instead.
 
 Adding a suite
 --------------
@@ -38,6 +43,7 @@ Add `benchmarks/suites/NAME.py` (names that start with `_` are not suites) and d
 - Every process imports the file, and a peer's interpreter may have only NumPy and that peer. So
   import frameworks inside the methods, and make the inputs from a seed.
 - `benchmarks.tasks` has the helpers for JAX, PyTorch and TensorFlow.
+- A row that derives from `_one_line.StockRow` also runs its `xla` tasks under `enable()`.
 - Another peer (ONNX Runtime, `torch.compile`) is one more `Peer(...)` in the suite's own file.
 - `Suite(footprint=True)` adds compile time and peak memory; `notes` adds derived figures.
 """

@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,8 @@ ISAS = {
     },
 }
 _CPU_ONLY = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+# Or a compile time could be that of reading an earlier run's program.
+_NO_STORED_PROGRAMS = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 _FEWEST_TURNS = 3
 _NARROW_TOLERANCE = 2e-2
 
@@ -52,6 +54,7 @@ class Settings:
     peer_python: str = sys.executable
     isa: str = "best"
     against: str | None = None  # the interpreter that has another build of jax_mkl
+    profile: bool = True
 
     def python_for(self, peer: Peer) -> str:
         if self.against and peer.name == ANOTHER_BUILD:
@@ -84,8 +87,14 @@ def check_equal(
             )
 
 
+def _rank_as_reference(peer: Peer) -> tuple[bool, ...]:
+    """The lowest is the one that the others are checked against."""
+    return peer != XLA, peer.narrow, peer.uses_jax_mkl
+
+
 def _environment(peer: Peer, allocator: str, isa: str, folder: Path) -> dict[str, str]:
-    layers = (os.environ, _CPU_ONLY, ALLOCATORS[allocator], ISAS[isa], peer.environment)
+    common = _CPU_ONLY | _NO_STORED_PROGRAMS
+    layers = (os.environ, common, ALLOCATORS[allocator], ISAS[isa], peer.environment)
     environment = {name: value for layer in layers for name, value in layer.items()}
     if flags := [layer["XLA_FLAGS"] for layer in layers if "XLA_FLAGS" in layer]:
         environment["XLA_FLAGS"] = " ".join(flags)
@@ -109,9 +118,10 @@ class PeerProcess:
         self.peer = peer
         self.results_path = folder / f"{peer.name}.npz"
         self._log_path = folder / f"{peer.name}.log"
+        arguments = module, json.dumps(asdict(peer))
         with self._log_path.open("w") as log:
             self._process = subprocess.Popen(
-                [settings.python_for(peer), "-m", "benchmarks.worker", module, peer.name],
+                [settings.python_for(peer), "-m", "benchmarks.worker", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -169,6 +179,7 @@ class Harness:
                     print(f"[{allocator} allocator] {row.name}", file=sys.stderr, flush=True)
                     results[row.name] = self._prepare(row, processes)
                     self._take_turns(results[row.name], processes)
+                    self._profile(results[row.name], processes)
         return results
 
     @contextmanager
@@ -206,10 +217,10 @@ class Harness:
         return folders[0]
 
     def _prepare(self, row: Row, processes: Sequence[PeerProcess]) -> dict[str, Measurement]:
-        """Warm every peer up, and check it against stock XLA or else the first to run."""
+        """Warm every peer up, and check it against stock XLA, or else another framework."""
         measurements = {}
         reference, expected = None, []
-        for process in sorted(processes, key=lambda each: (each.peer != XLA, each.peer.narrow)):
+        for process in sorted(processes, key=lambda each: _rank_as_reference(each.peer)):
             facts = process.ask("prepare", row.name, str(process.results_path))
             if facts is None:
                 continue
@@ -242,3 +253,12 @@ class Harness:
                 median = process.ask("turn", seconds / turns)
                 spent[process] += time.perf_counter() - start
                 measurements[process.peer.name].turn_seconds.append(median)
+
+    def _profile(
+        self, measurements: dict[str, Measurement], processes: Sequence[PeerProcess]
+    ) -> None:
+        """After the turns, since it compiles and runs a second program in the same process."""
+        for process in processes:
+            peer = process.peer
+            if self.settings.profile and peer.profiled and peer.name in measurements:
+                measurements[peer.name].time_shares = process.ask("profile")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import ALLOCATORS, ISAS, Settings
-from benchmarks.suite import JAX_MKL, Measurement, Peer, Results, Suite
+from benchmarks.suite import ANOTHER_BUILD, JAX_MKL, Measurement, Peer, Results, Suite
 
 _UNITS_PER_SECOND = {"ms": 1e3, "us": 1e6}
 _SETTING_PREFIXES = ("XLA_", "JAX_MKL_", "ONEDNN_", "OMP_", "MALLOC_", "GLIBC_TUNABLES")
@@ -93,7 +93,8 @@ class Report:
         for allocator, results in self.runs.items():
             parts += [
                 f"## {allocator.capitalize()} allocator",
-                f"Median time in {self.suite.unit}; in brackets, that time over ours.",
+                f"Median time in {self.suite.unit}; in brackets, that time over ours "
+                f"({self.suite.ours.label}).",
                 self._time_table(results),
             ]
             if self.suite.footprint:
@@ -106,6 +107,8 @@ class Report:
             notes = list(self.suite.notes(results)) if self.suite.notes else []
             if any(len(by_peer) == 1 for by_peer in results.values()):
                 notes.append("Results are not checked in rows that only one peer ran.")
+            elif all(peer.uses_jax_mkl for peer in self.peers):
+                notes.append("Every peer uses jax_mkl, so no independent one checks the results.")
             if self.settings.isa != "best":
                 notes.append(_NOT_HELD)
             if notes:
@@ -175,7 +178,9 @@ class Report:
 
         rows = list(next(iter(self.runs.values())))
         scale = _UNITS_PER_SECOND[self.suite.unit]
-        charted = (*(self.suite.charted or self.suite.peers), self.suite.another_build)
+        usual, ours = self.suite.charted or self.suite.peers, self.suite.ours
+        added = [peer for peer in self.peers if peer.name == ANOTHER_BUILD]
+        charted = [*usual, *added] if ours in usual else [*usual, *added, ours]
         figure = Figure((3.5 + 4 * len(self.runs), 1.9 + 0.36 * len(rows)), layout="constrained")
         panels = figure.subplots(1, len(self.runs), sharex=True, sharey=True, squeeze=False)[0]
         for panel, (allocator, results) in zip(panels, self.runs.items(), strict=True):

@@ -23,6 +23,11 @@ class Peer:
     optional: bool = False  # runs under --peer-python, and is skipped where not installed
     narrow: bool = False  # in a narrower type: only its first result is checked, loosely
     counted: bool = False  # is asked for its task's `multiplications`
+    profiled: bool = False  # is asked for its task's `time_shares`
+
+    @property
+    def uses_jax_mkl(self) -> bool:
+        return self.module == "jax_mkl"
 
 
 ANOTHER_BUILD = "against"  # the name of the peer that --against adds
@@ -47,6 +52,7 @@ class Task:
     compile_seconds: float | None = None
     calls: int = 1  # a run that repeats the work is reported per repetition
     multiplications: Callable[[], Mapping[str, int]] | None = None  # by whose kernel does them
+    time_shares: Callable[[], Mapping[str, float]] | None = None  # by kind of op, from 0 to 1
 
 
 class Row(Protocol):
@@ -70,6 +76,7 @@ class Measurement:
     peak_bytes: int | None = None  # resident memory above the inputs and the compiled program
     checked_against: str | None = None
     multiplications: Mapping[str, int] | None = None
+    time_shares: Mapping[str, float] | None = None
 
     @property
     def seconds(self) -> float:
@@ -96,8 +103,13 @@ class Suite:
 
     @property
     def another_build(self) -> Peer:
-        """Runs our tasks with another jax_mkl. Counting would read internals that it may lack."""
-        return replace(self.ours, name=ANOTHER_BUILD, label="another build", counted=False)
+        """Runs our tasks with another jax_mkl."""
+        return in_another_build(self.ours, "another build")
+
+
+def in_another_build(peer: Peer, label: str) -> Peer:
+    """It is neither counted nor profiled, which need parts of jax_mkl that it may lack."""
+    return replace(peer, name=ANOTHER_BUILD, label=label, counted=False, profiled=False)
 
 
 def suite_modules() -> dict[str, str]:

@@ -30,19 +30,23 @@ def jax_task(function: Callable[..., Any], *arguments: Any) -> Task:
     start = time.perf_counter()
     compiled = jax.jit(function).lower(*inputs).compile()
     compile_seconds = time.perf_counter() - start
-
-    def export(result: Any) -> list[np.ndarray]:
-        # NumPy's file format has no bfloat16.
-        leaves = map(np.asarray, jax.tree.leaves(result))
-        return [a.astype(np.float32) if a.dtype == jnp.bfloat16 else a for a in leaves]
-
-    custom_calls = (compiled.as_text() or "").count('custom_call_target="jax_mkl_')
+    route = jax_route(compiled)
     return Task(
-        lambda: jax.block_until_ready(compiled(*inputs)),
-        export,
-        f"{custom_calls} custom call{'s' * (custom_calls > 1)}" if custom_calls else "XLA",
-        compile_seconds,
+        lambda: jax.block_until_ready(compiled(*inputs)), jax_export, route, compile_seconds
     )
+
+
+def jax_export(result: Any) -> list[np.ndarray]:
+    import jax
+
+    # NumPy's file format has no bfloat16.
+    leaves = map(np.asarray, jax.tree.leaves(result))
+    return [a.astype(np.float32) if a.dtype == jax.numpy.bfloat16 else a for a in leaves]
+
+
+def jax_route(compiled: Any) -> str:
+    custom_calls = (compiled.as_text() or "").count('custom_call_target="jax_mkl_')
+    return f"{custom_calls} custom call{'s' * (custom_calls > 1)}" if custom_calls else "XLA"
 
 
 def jax_with_gradients(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,12 +9,13 @@ import os
 import statistics
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.suite import Task, load_suite
+from benchmarks.suite import Peer, Task, load_suite
 
 _WARM_UP_SECONDS = 0.1
 _LONG_CALL_SECONDS = 0.5  # one such call is warm-up enough
@@ -61,10 +62,9 @@ class Worker:
 
     task: Task
 
-    def __init__(self, suite_module: str, peer_name: str) -> None:
+    def __init__(self, suite_module: str, peer_json: str) -> None:
         self.suite = load_suite(suite_module)
-        peers = (*self.suite.peers, self.suite.another_build)
-        self.peer = next(peer for peer in peers if peer.name == peer_name)
+        self.peer = Peer(**json.loads(peer_json))
 
     def installation(self) -> list[str]:
         return installation()
@@ -110,6 +110,9 @@ class Worker:
         if len(samples) == 1 and samples[0] < _UNAFFECTED_SECONDS:
             samples += time_calls(self.task, 0)
         return statistics.median(samples[1:] or samples) / self.task.calls
+
+    def profile(self) -> Mapping[str, float] | None:
+        return self.task.time_shares() if self.task.time_shares else None
 
 
 def main() -> None:

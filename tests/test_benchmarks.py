@@ -1,6 +1,7 @@
 """The benchmark harness catches wrong results and gets its arithmetic right."""
 
 import json
+import math
 import sys
 import sysconfig
 import textwrap
@@ -14,8 +15,9 @@ from benchmarks import __main__ as command_line
 from benchmarks.harness import ISAS, BenchmarkError, Harness, Settings, check_equal
 from benchmarks.report import Report, speedups
 from benchmarks.suite import JAX_MKL, PYTORCH, XLA, Measurement, Suite, load_suite, suite_modules
-from benchmarks.suites import convolution_sweep, models
+from benchmarks.suites import batch_scaling, compilation, convolution_sweep, models, spellings
 from benchmarks.suites._models.counting import multiplications_by_owner
+from benchmarks.tasks import random_array
 
 EXPECTED = np.array([100, 1, 0, -np.inf, np.nan], np.float32)
 
@@ -164,9 +166,11 @@ PROBE_SUITE = """
         def ours(self):
             names = "ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS"
             detail = " ".join(os.environ.get(name, "-") for name in (*names, "XLA_FLAGS"))
-            return [Task(lambda: np.arange(4), lambda y: [y], detail, multiplications=dict)]
+            return [Task(lambda: np.arange(4), lambda y: [y], detail, multiplications=dict,
+                         time_shares=lambda: {"conv": 1})]
 
-    OURS = Peer("ours", "Ours", "ours", "numpy", {"XLA_FLAGS": "--own"}, counted=True)
+    OURS = Peer("ours", "Ours", "ours", "numpy", {"XLA_FLAGS": "--own"}, counted=True,
+                profiled=True)
     SUITE = Suite("Probe", [Row()], [OURS], ours=OURS)
 """
 
@@ -214,6 +218,12 @@ def test_the_repository_does_not_hide_the_other_build(run, tmp_path):
     row = written_row(tmp_path / "probe.json")
     assert row["against"]["checked_against"] == "ours"
     assert (row["ours"]["multiplications"], row["against"]["multiplications"]) == ({}, None)
+    assert (row["ours"]["time_shares"], row["against"]["time_shares"]) == ({"conv": 1}, None)
+
+
+def test_the_profile_can_be_skipped(run, tmp_path):
+    run("--no-profile")
+    assert written_row(tmp_path / "probe.json")["ours"]["time_shares"] is None
 
 
 @pytest.mark.parametrize(
@@ -246,12 +256,79 @@ def timed(**seconds):
 
 
 def test_models_notes_give_autocasts_ratio_and_onednns_share():
-    results = {"a": timed(bfloat16=1, autocast=8, accelerate=3), "b": timed(bfloat16=2, autocast=1)}
-    results["a"]["accelerate"].multiplications = {"onednn": 1, "native": 2, "xla": 1}
+    results = {"a": timed(bfloat16=1, autocast=8, enable=3), "b": timed(bfloat16=2, autocast=1)}
+    results["a"]["enable"].multiplications = {"onednn": 1, "native": 2, "xla": 1}
     mean, a, b, share = models.SUITE.notes(results)
     assert "2.00x" in mean
     assert (a, b) == ("a: 8.00x", "b: 0.50x")
     assert share.endswith('25.0% under "auto".')
+
+
+def test_models_notes_give_the_spread_of_the_lines_places_and_the_time_by_kind():
+    results = {"a": timed(enable=5, accelerate=4, accelerate_step=4.5, unfused=9)}
+    shares = {"norm": 0.4, "conv": 0.25, "conv_filter_grad": 0.25, "XLA": 0.1}
+    results["a"]["enable"].time_shares = shares
+    spread, kinds = models.SUITE.notes(results)
+    assert spread.endswith("25.0% (fastest Flax, accelerate(loss); slowest Flax, enable()).")
+    assert kinds.endswith("conv 50.0%, norm 40.0%, XLA 10.0%.")
+
+
+# As published for these architectures with 1,000 classes.
+@pytest.mark.parametrize(
+    ("title", "count"), [("EfficientNet-B0", 5_288_548), ("DenseNet-121", 7_978_856)]
+)
+def test_networks_have_the_usual_number_of_weights(title, count):
+    (model,) = (row for row in models.SUITE.rows if row.title == title)
+    assert sum(math.prod(w.shape) for w in jax.tree.leaves(model.initial.weights)) == count
+
+
+def select(*arguments):
+    _, suite, _, peers = command_line._select(
+        "models", command_line._parser().parse_args(arguments)
+    )
+    return suite.ours.name, {peer.name: peer.builder for peer in peers}
+
+
+def test_ratios_and_the_other_build_follow_the_chosen_peers():
+    assert select("--peers", "pytorch", "accelerate", "enable")[0] == "enable"
+    ours, builders = select("--peers", "pytorch", "accelerate", "--against=python")
+    assert ours == builders["against"] == "accelerate"
+    ours, builders = select("--against=python", "--against-as=accelerate")
+    assert (ours, builders["against"]) == ("enable", "accelerate")
+    for peer, message in [("pytorch", "does not use jax_mkl"), ("other", "no peer 'other'")]:
+        with pytest.raises(BenchmarkError, match=message):
+            select("--against=python", f"--against-as={peer}")
+
+
+def test_batch_scaling_gives_each_tenfold_growth_and_the_steepest():
+    rows = batch_scaling.SUITE.rows[:3]
+    results = {row.name: timed(enable=time) for row, time in zip(rows, (1, 13, 117), strict=True)}
+    assert batch_scaling.SUITE.notes(results) == [
+        "enable(), max-pool, batch 2 to 20: 13.0x the time",
+        "enable(), max-pool, batch 20 to 200: 9.0x the time",
+        "The steepest under enable() is max-pool, batch 2 to 20: 13.0x the time",
+    ]
+
+
+def test_both_spellings_of_the_transposed_convolution_are_one_layer():
+    x, w = random_array((2, 5, 6, 3)), random_array((4, 4, 3, 2))
+    expected = spellings.transposed(x, w)
+    np.testing.assert_allclose(spellings.transposed_with_pad(x, w), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [compilation.NothingToMatch, compilation.Stream])
+def test_each_timed_call_of_the_compilation_suite_has_a_new_shape(kind):
+    traced = []
+
+    @jax.jit
+    def function(*arguments):
+        traced.append(arguments[-1].shape)
+        return arguments[-1]
+
+    (task,) = kind("row", function).xla()
+    for _ in range(3):
+        task.run()
+    assert len(set(traced)) == 4
 
 
 def test_sweep_gives_the_default_no_credit_for_beating_autotuning():

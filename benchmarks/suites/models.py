@@ -1,5 +1,6 @@
 """Whole networks: the loss, the gradients and the running statistics of one batch."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -19,27 +20,31 @@ from benchmarks.suite import (
     Suite,
     Task,
 )
+from benchmarks.suites import _one_line
 from benchmarks.suites._models import networks
 from benchmarks.suites._models.layers import Initialiser, Network
 from benchmarks.tasks import jax_task, random_array, tensorflow_task
 
-ACCELERATE = Peer("accelerate", "Flax, accelerate()", "accelerate", "jax_mkl", counted=True)
+ENABLE = replace(_one_line.ENABLE, label="Flax, enable()", counted=True, profiled=True)
+AROUND_LOSS = Peer("accelerate", "Flax, accelerate(loss)", "accelerate", "jax_mkl")
+AROUND_STEP = Peer("accelerate_step", "Flax, accelerate(step)", "accelerate_step", "jax_mkl")
+UNFUSED = replace(_one_line.UNFUSED, label="Flax, enable(fuse=False)")
 ONEDNN, NATIVE = (
     replace(
-        ACCELERATE,
+        ENABLE,
         name=name,
-        label=f'Flax, accelerate(), "{name}"',
+        label=f'Flax, enable(), "{name}"',
         environment={"JAX_MKL_BACKEND": name},
+        profiled=False,
     )
     for name in ("onednn", "native")
 )
-WINOGRAD = Peer("winograd", "Flax, accelerate(), Winograd", "winograd", "jax_mkl")
-KEPT = Peer("kept", "Flax, accelerate(), keep_freed_memory()", "kept", "jax_mkl")
+WINOGRAD = Peer("winograd", "Flax, enable(winograd=True)", "winograd", "jax_mkl")
+KEPT = Peer("kept", "Flax, enable(), keep_freed_memory()", "kept", "jax_mkl")
 BFLOAT16 = Peer(
-    "bfloat16", "Flax, accelerate(), bfloat16", "bfloat16", "jax_mkl", narrow=True, counted=True
+    "bfloat16", "Flax, enable(), bfloat16", "bfloat16", "jax_mkl", narrow=True, counted=True
 )
-ENABLE = Peer("enable", "Flax, enable()", "enable", "jax_mkl")
-EQUINOX = Peer("equinox", "Equinox, accelerate()", "equinox", "jax_mkl")
+EQUINOX = Peer("equinox", "Equinox, enable()", "equinox", "jax_mkl")
 OUR_OPS = replace(JAX_MKL, label="jax_mkl's ops")
 TORCH_COMPILE = Peer("torch_compile", "torch.compile", "torch_compile", "torch", optional=True)
 AUTOCAST = Peer("autocast", "PyTorch, autocast", "autocast", "torch", optional=True, narrow=True)
@@ -56,7 +61,7 @@ def _export(loss: Any, gradients: Any) -> list[np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Model:
+class Model(_one_line.StockRow):
     title: str
     network: Network
     shape: tuple[int, ...]
@@ -85,38 +90,36 @@ class Model:
 
         return self._channels_last(in_jax_mkl.apply)
 
-    def xla(self, wrap: Callable[..., Any] = _unchanged, dtype: str | None = None) -> list[Task]:
+    def xla(self, dtype: str | None = None, **wrappers: Callable[..., Any]) -> list[Task]:
         from benchmarks.suites._models import in_flax
 
-        return self._channels_last(partial(in_flax.apply, dtype=dtype), wrap)
-
-    def enable(self) -> list[Task]:
-        import jax_mkl
-
-        jax_mkl.enable()
-        return self.xla()
+        return self._channels_last(partial(in_flax.apply, dtype=dtype), **wrappers)
 
     def accelerate(self) -> list[Task]:
         import jax_mkl
 
-        return self.xla(jax_mkl.accelerate)
+        return self.xla(around_loss=jax_mkl.accelerate)
 
-    def winograd(self) -> list[Task]:
+    def accelerate_step(self) -> list[Task]:
         import jax_mkl
 
-        return self.xla(partial(jax_mkl.accelerate, winograd=True))
+        return self.xla(around_step=jax_mkl.accelerate)
+
+    def winograd(self) -> list[Task]:
+        return self.enable(winograd=True)
 
     def kept(self) -> list[Task]:
         import jax_mkl
 
         if not jax_mkl.keep_freed_memory():
             raise RuntimeError("keep_freed_memory() did not take effect")
-        return self.accelerate()
+        return self.enable()
 
     def bfloat16(self) -> list[Task]:
         import jax_mkl
 
-        return self.xla(jax_mkl.accelerate, "bfloat16")
+        jax_mkl.enable()
+        return self.xla("bfloat16")
 
     def equinox(self) -> list[Task]:
         if not self.in_equinox:
@@ -124,9 +127,10 @@ class Model:
         import jax_mkl
         from benchmarks.suites._models import in_equinox
 
+        jax_mkl.enable()
         images = np.moveaxis(random_array(self.shape), -1, 1).copy()
         arrays, static, state = in_equinox.build(self.network, self.shape)
-        apply = jax_mkl.accelerate(partial(in_equinox.apply, static))
+        apply = partial(in_equinox.apply, static)
         return self._step(apply, (arrays, state, images), in_equinox.as_weights)
 
     def pytorch(self, wrap: Callable[..., Any] = _unchanged) -> list[Task]:
@@ -185,13 +189,18 @@ class Model:
         return [replace(task, export=export)]
 
     def _channels_last(
-        self, apply: Callable[..., Any], wrap: Callable[..., Any] = _unchanged
+        self, apply: Callable[..., Any], **wrappers: Callable[..., Any]
     ) -> list[Task]:
         arguments = self.initial.weights, self.initial.statistics, random_array(self.shape)
-        return self._step(wrap(partial(apply, self.network)), arguments)
+        return self._step(partial(apply, self.network), arguments, **wrappers)
 
     def _step(
-        self, apply: Callable[..., Any], arguments: Any, as_weights: Callable[..., Any] = _unchanged
+        self,
+        apply: Callable[..., Any],
+        arguments: Any,
+        as_weights: Callable[..., Any] = _unchanged,
+        around_loss: Callable[..., Any] = _unchanged,
+        around_step: Callable[..., Any] = _unchanged,
     ) -> list[Task]:
         import jax
 
@@ -211,9 +220,17 @@ class Model:
 
             return multiplications_by_owner(step, *arguments, self.labels)
 
-        step = jax.value_and_grad(loss, has_aux=True)
+        def time_shares() -> dict[str, float]:
+            import jax_mkl
+
+            profile = jax_mkl.explain(step, *jax.device_put((*arguments, self.labels))).profile(3)
+            return {row.kind: row.share for row in profile.by_kind()}
+
+        step = around_step(jax.value_and_grad(around_loss(loss), has_aux=True))
         task = jax_task(step, *arguments, self.labels)
-        return [replace(task, export=export, multiplications=multiplications)]
+        return [
+            replace(task, export=export, multiplications=multiplications, time_shares=time_shares)
+        ]
 
 
 def _against_autocast(results: Results) -> Iterator[str]:
@@ -224,7 +241,7 @@ def _against_autocast(results: Results) -> Iterator[str]:
 
 
 def _shares(results: Results) -> Iterator[str]:
-    titles = {ACCELERATE.name: '"auto"', BFLOAT16.name: '"auto" in bfloat16'}
+    titles = {ENABLE.name: '"auto"', BFLOAT16.name: '"auto" in bfloat16'}
     for row, by_peer in results.items():
         shares = [
             f"{counts['onednn'] / sum(counts.values()):.1%} under " + titles.get(peer, f'"{peer}"')
@@ -235,8 +252,34 @@ def _shares(results: Results) -> Iterator[str]:
             yield f"{row}: oneDNN's share of the layers' multiplications is {', '.join(shares)}."
 
 
+def _spreads(results: Results) -> Iterator[str]:
+    """How much it matters where the line stands."""
+    places = (ENABLE, AROUND_LOSS, AROUND_STEP)
+    for row, by_peer in results.items():
+        times = {peer.label: by_peer[peer.name].seconds for peer in places if peer.name in by_peer}
+        if len(times) > 1:
+            fastest, *_, slowest = sorted(times, key=times.__getitem__)
+            yield (
+                f"{row}: the spread between {len(times)} places for the line is "
+                f"{times[slowest] / times[fastest] - 1:.1%} (fastest {fastest}; slowest {slowest})."
+            )
+
+
+def _time_by_kind(results: Results) -> Iterator[str]:
+    for row, by_peer in results.items():
+        if ENABLE.name in by_peer and (shares := by_peer[ENABLE.name].time_shares):
+            totals: dict[str, float] = defaultdict(float)
+            for kind, share in shares.items():
+                # The gradients of convolutions and dense layers count with their layers.
+                totals[kind.removesuffix("_input_grad").removesuffix("_filter_grad")] += share
+            largest_first = sorted(totals.items(), key=lambda item: -item[1])
+            parts = ", ".join(f"{kind} {share:.1%}" for kind, share in largest_first)
+            yield f"{row}: the shares of the time under enable() are {parts}."
+
+
 def _notes(results: Results) -> list[str]:
-    return [*_against_autocast(results), *_shares(results)]
+    kinds = (_spreads, _time_by_kind, _against_autocast, _shares)
+    return [note for notes in kinds for note in notes(results)]
 
 
 SUITE = Suite(
@@ -252,12 +295,13 @@ SUITE = Suite(
         Model("3D U-Net", networks.unet, (2, 48, 48, 48, 1), 1e-2, label_per_pixel=True),
     ],
     peers=(
-        *(ACCELERATE, ONEDNN, NATIVE, WINOGRAD, KEPT, BFLOAT16, ENABLE, EQUINOX, OUR_OPS),
+        *(ENABLE, AROUND_LOSS, AROUND_STEP, UNFUSED),
+        *(ONEDNN, NATIVE, WINOGRAD, KEPT, BFLOAT16, EQUINOX, OUR_OPS),
         # The slowest come last, so that the close rivals' turns are near each other in time.
         *(AUTOCAST, PYTORCH, TORCH_COMPILE, TENSORFLOW, XLA, XLA_ONEDNN),
     ),
     footprint=True,
     notes=_notes,
-    ours=ACCELERATE,
-    charted=(ACCELERATE, WINOGRAD, XLA, PYTORCH),
+    ours=ENABLE,
+    charted=(ENABLE, WINOGRAD, XLA, PYTORCH),
 )

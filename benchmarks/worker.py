@@ -9,6 +9,7 @@ import os
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -119,6 +120,8 @@ def main() -> None:
     # Libraries print to standard output, so the replies get a private copy of it.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    # A rewrite that fails only warns, and then stock JAX would be timed under our name.
+    warnings.filterwarnings("error", "jax_mkl", RuntimeWarning)
     worker = Worker(*sys.argv[1:])
     for line in sys.stdin:
         request, *arguments = json.loads(line)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jax_mkl.core.backend import current_backend
+from jax_mkl.rewrite import options
 from jax_mkl.rewrite.accelerate import original
 from jax_mkl.rewrite.report.profile import Profile, measure
 from jax_mkl.rewrite.report.program import Program, final_program
@@ -106,6 +107,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     if not callable(fn):
         raise TypeError(f"explain: fn must be callable, got {fn!r}")
     fn, winograd = original(fn)
+    winograd = winograd or bool(options.process.enabled and options.process.enabled.winograd)
     program = final_program(fn, args, kwargs, current_backend(), winograd)
     entries = program.entries()
     advice = dict.fromkeys(entry.advice for entry in entries if entry.advice)

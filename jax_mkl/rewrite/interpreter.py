@@ -15,7 +15,7 @@ from jax_mkl.core.compat import hooks
 from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.rewrite import calls, labels, layouts, options, patterns, safety
 from jax_mkl.rewrite.calls import Orders
-from jax_mkl.rewrite.graph import Graph, Node, Refusal
+from jax_mkl.rewrite.graph import Graph, Node
 from jax_mkl.rewrite.layouts import Environment
 from jax_mkl.rewrite.state import call_traced
 
@@ -33,6 +33,8 @@ class Rewriter:
     observer: Callable[[Node], AbstractContextManager[Any]] | None = None
     # On in a program that a settled equation holds, which only an observer enters.
     is_settled: bool = False
+    # Off in a program that would run as it is without an observer.
+    changes_layouts: bool = True
 
     def for_tangents(self) -> "Rewriter":
         return replace(self, fuses=False)
@@ -55,8 +57,8 @@ class Rewriter:
             with hooks.named_as(labels.add(source_info_util.current_name_stack(), labels.SETTLED)):
                 return compat.evaluate(jaxpr, arrays)
 
-        def with_kernels(graph: Graph, *arrays: Any) -> list[Any]:
-            environment = self._evaluate(graph, arrays, (None,) * len(arrays))
+        def with_kernels(graph: Graph, *arrays: Any, rewriter: Rewriter = self) -> list[Any]:
+            environment = rewriter._evaluate(graph, arrays, (None,) * len(arrays))
             return [environment.take(value) for value in graph.outputs]
 
         def rewritten() -> list[Any] | None:
@@ -67,7 +69,9 @@ class Rewriter:
             return with_kernels(graph, *arrays)
 
         if self.observer:
-            return with_kernels(self._match(jaxpr), *arrays)
+            graph = self._match(jaxpr)
+            watching = replace(self, changes_layouts=self._is_changed(graph))
+            return with_kernels(graph, *arrays, rewriter=watching)
         results = safety.rewritten_or_stock(jaxpr.debug_info.func_name, rewritten, as_it_is)
         return as_it_is() if results is None else results
 
@@ -90,8 +94,6 @@ class Rewriter:
             value.order = order
         for node in graph:
             node.is_settled = self.is_settled or labels.is_settled(node.scope)
-            if node.is_settled and (refusal := labels.read(node.scope, labels.DECLINED)):
-                _recall_refusal(node, refusal)
         backends = {labels.backend_of(node.scope): None for node in graph if not node.is_settled}
         for backend in [*filter(None, backends)] or [self.backend]:
             graph.offers = partial(_is_offered, backend)
@@ -131,11 +133,11 @@ class Rewriter:
         elif self.observer and calls.programs_in(node.name, node.params):
             # An observer that is new to the caches sees a program again each time it is called.
             inside = replace(self, observer=partial(self.observer), is_settled=node.is_settled)
-            calls.run_call(inside, node, environment)
+            calls.run_call(replace(inside, changes_layouts=self._enters(node)), node, environment)
         elif self._enters(node):
             calls.run_call(self, node, environment)
         else:
-            _run_stock(node, environment)
+            _run_stock(node, environment, self.changes_layouts)
 
 
 def _is_offered(backend: Backend, node: Node) -> bool:
@@ -147,20 +149,11 @@ def _labelled(scope: Any, node: Node) -> Any:
         return scope
     if node.kernel:
         scope = labels.add(scope, labels.REPLACEMENT)
-    elif refusal := node.declined:
-        scope = labels.add(scope, labels.DECLINED, f"{node.name}\n{refusal.op}\n{refusal.reason}")
     return labels.add(scope, labels.SETTLED)
 
 
-def _recall_refusal(node: Node, label: str) -> None:
-    """A derivative of the refused equation has its label too, but may be any other primitive."""
-    name, op, reason = label.split("\n", 2)
-    if node.name == name:
-        node.declined = Refusal(op, node.inputs, reason)
-
-
-def _run_stock(node: Node, environment: Environment) -> None:
-    plan = layouts.arrange(node, environment.order_of)
+def _run_stock(node: Node, environment: Environment, changes_layouts: bool) -> None:
+    plan = layouts.arrange(node, environment.order_of) if changes_layouts else None
     if plan is None:
         results = compat.bind(node.eqn, list(map(environment.take, node.inputs)), node.params)
     elif plan.operands is None:

@@ -21,8 +21,6 @@ from jax_mkl.rewrite.rules import RULES
 SETTLED = "settled"
 # It stands for stock ops, so the user did not ask for it.
 REPLACEMENT = "replacement"
-# What it was taken for and why XLA keeps it, on a line each.
-DECLINED = "declined"
 _BACKEND = "backend"
 
 # The primitives that a match starts from.

@@ -3,6 +3,7 @@
 import pickle
 import re
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -99,6 +100,7 @@ def test_rows_are_the_calls_of_the_lowered_program(model):
     for explained, run in [
         (loss, accelerate(loss)),
         (step(loss), accelerate(step(loss))),
+        (step(accelerate(loss)), step(accelerate(loss))),
     ]:
         report = explain(explained, variables, x)
         assert any(row.kernel for row in report)
@@ -201,6 +203,51 @@ def test_a_backend_that_is_offered_does_give_a_kernel(function):
     assert 'backend("native")' in row.remedy
     with jax_mkl.backend("native"):
         assert explain(function, array(1, 4, 4, 4))[0].kernel
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.LayerNorm(),
+        nn.RMSNorm(),
+        nn.GroupNorm(2),
+        nn.BatchNorm(use_running_average=False),
+        nn.BatchNorm(use_running_average=True),
+        nn.Conv(4, (1, 1)),
+        nn.Dense(32),
+        nn.Sequential([partial(nn.avg_pool, window_shape=(2, 2))]),
+        nn.Sequential([partial(nn.max_pool, window_shape=(2, 2))]),
+        nn.Sequential([nn.softmax]),
+    ],
+    ids=type,
+)
+def test_what_xla_keeps_has_the_same_row_in_a_gradient(layer):
+    x = array(1, 4, 4, 4)
+    variables = jax.eval_shape(layer.init, jax.random.key(0), x)
+
+    def loss(weights, statistics, x):
+        return jnp.sin(layer.apply({**weights, **statistics}, x, mutable=True)[0]).sum()
+
+    arguments = {"params": variables.pop("params", {})}, variables, x
+    (forward,) = explain(loss, *arguments)
+    first, *gradients = explain(jax.grad(loss, (0, 2)), *arguments)
+    assert forward.reason
+    assert replace(first, where=forward.where) == forward
+    assert all(row.reason and "transpose(" in row.where for row in gradients)
+
+
+def test_it_follows_the_winograd_option_of_enable():
+    def kernels():
+        operands = array(8, 28, 28, 64), array(3, 3, 64, 64)
+        step = jax.value_and_grad(lambda x, w: conv(x, w).sum())
+        return ["winograd" in explain(function, *operands)[0].kernel for function in (conv, step)]
+
+    jax_mkl.enable(winograd=True)
+    try:
+        assert kernels() == [True, True]
+    finally:
+        jax_mkl.disable()
+    assert kernels() == [False, False]
 
 
 def test_an_optimiser_has_no_heavy_op():

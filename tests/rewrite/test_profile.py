@@ -73,11 +73,16 @@ def test_a_training_step():
     assert_close(np.divide(widths, widths[0]), np.array([k.share / kinds[0].share for k in kinds]))
 
 
-def test_it_is_the_program_that_accelerate_compiles(monkeypatch):
+def transposing(w, head, x):
+    return jnp.cos(jnp.sin(x.T) * 2).T
+
+
+@pytest.mark.parametrize("step", [loss, jax.grad(loss), transposing])
+def test_it_is_the_program_that_accelerate_compiles(monkeypatch, step):
     def instructions(text):
         return Counter(re.findall(r" = (\w+\[[\d,]*\])\S* ([a-z][\w-]*)\(", text))
 
-    step, arguments = jax.grad(loss), jax.device_put((W, HEAD, X))
+    arguments = jax.device_put((W, HEAD, X))
     expected = instructions(jax.jit(accelerate(step)).lower(*arguments).compile().as_text())
     texts, as_text = [], jax.stages.Compiled.as_text
     monkeypatch.setattr(

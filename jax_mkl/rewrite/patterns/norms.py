@@ -24,17 +24,24 @@ _READ_ELSEWHERE = "something else reads its inverse spread, as a derivative that
 
 def replace_all(graph: Graph, backend: Backend) -> None:
     for anchor in graph.named(*ANCHORS):
-        for x, shape in _possible_inputs(anchor):
-            try:
-                match = _find(anchor, Reader(x, shape, anchor.position + _REACH))
-            except UnreadableError:
-                match = None
-            if match is None:
-                anchor.declined = anchor.declined or Refusal("norm", [x], _UNKNOWN)
-            elif reason := _replace(graph, anchor, match, backend):
-                anchor.declined = Refusal(match.form.op, [x], reason)
-            else:
-                break
+        if norm := ask(anchor, backend):
+            graph.install(anchor, norm)
+
+
+def ask(anchor: Node, backend: Backend) -> "Norm | None":
+    """The kernel for the norm that takes this root, if any. A refusal is noted on the node."""
+    for x, shape in _possible_inputs(anchor):
+        try:
+            match = _find(anchor, Reader(x, shape, anchor.position + _REACH))
+        except UnreadableError:
+            match = None
+        if match is None:
+            anchor.declined = anchor.declined or Refusal("norm", [x], _UNKNOWN)
+        elif isinstance(answer := _kernel_or_reason(match, backend), str):
+            anchor.declined = Refusal(match.form.op, [x], answer)
+        else:
+            return answer
+    return None
 
 
 def _squared_operand(anchor: Node) -> Value | None:
@@ -219,14 +226,11 @@ class Norm(Kernel):
                 aligned.put(environment, moments[index], form.order)
 
 
-def _replace(graph: Graph, anchor: Node, match: _Match, backend: Backend) -> str | None:
-    """Gives the reason if it does not."""
+def _kernel_or_reason(match: _Match, backend: Backend) -> Norm | str:
     reader, form, x = match.reader, match.form, match.reader.x
     for value in (x, match.result.value):
         if value.dtype not in KERNEL_FLOATS:
             return f"there is no kernel for {value.dtype}"
-    if _is_spread_read_elsewhere(match):
-        return _READ_ELSEWHERE
     norm = Norm(reader, form, _epilogue(match))
     statistics = _statistics(match) if form.op == "batch_norm" else []
     if not depends_on(norm.inputs[1:], [aligned.value for _, aligned in statistics]):
@@ -234,5 +238,5 @@ def _replace(graph: Graph, anchor: Node, match: _Match, backend: Backend) -> str
     routes = [route for _, route in routes_of(norm, norm.inputs, backend)]
     if all(map(is_ruled_out, routes)):
         return routes[0].reason  # type: ignore[union-attr]
-    graph.install(anchor, norm)
-    return None
+    # Last, since it holds of every norm that was left for another reason and then differentiated.
+    return _READ_ELSEWHERE if _is_spread_read_elsewhere(match) else norm

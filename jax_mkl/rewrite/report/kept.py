@@ -6,13 +6,15 @@ from typing import Any
 from jax_mkl.core import compat
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.routing import element_count
-from jax_mkl.rewrite import calls
-from jax_mkl.rewrite.graph import IDENTITIES, VIEWS, Node, Value
-from jax_mkl.rewrite.patterns import dense
+from jax_mkl.rewrite import calls, labels
+from jax_mkl.rewrite.graph import IDENTITIES, VIEWS, Node, Refusal, Value
+from jax_mkl.rewrite.patterns import dense, norms, pool, single
 from jax_mkl.rewrite.patterns.reader import SUMS
 from jax_mkl.rewrite.report.row import Row, row_of
+from jax_mkl.rewrite.rules import RULES
 
 _NOT_ENTERED = "accelerate does not enter this primitive, so the program in it runs as it is"
+_LEFT_WITH_ITS_LAYER = "its layer was left to XLA, with its gradients, before those were taken"
 _NO_KERNEL = "jax_mkl has no kernel for it"
 _SOFTMAX = "a stock softmax is not replaced"
 _FROZEN_NORM = "its statistics are given and it is not folded, so XLA applies it in one pass"
@@ -33,6 +35,10 @@ _SAME_ELEMENTS = VIEWS | IDENTITIES | {"convert_element_type"}
 
 def kept_row(node: Node, backend: Backend) -> Row | None:
     """For a node that no kernel has replaced."""
+    backend = labels.backend_of(node.scope) or backend
+    if node.is_settled and _would_be_taken_alone(node, backend):
+        op = product_name(node) if node.name == "dot_general" else node.name
+        return row_of(op, node.inputs, node.outputs, reason=_LEFT_WITH_ITS_LAYER)
     if refusal := node.declined:
         if refusal.op == "norm" and not _is_a_spread(node.output):
             return None
@@ -50,6 +56,19 @@ def kept_row(node: Node, backend: Backend) -> Row | None:
     if _hides_a_program(node):
         return row_of(node.name, node.inputs, node.outputs, reason=_NOT_ENTERED)
     return None
+
+
+def _would_be_taken_alone(node: Node, backend: Backend) -> bool:
+    """No pattern has looked at a node that an earlier rewrite left. This notes their refusals."""
+    if node.name in norms.ANCHORS:
+        if norm := norms.ask(node, backend):
+            node.declined = Refusal(norm.op, norm.inputs[:1], _LEFT_WITH_ITS_LAYER)
+        return False
+    if node.name == "dot_general":
+        return backend != "xla" and dense.product_of(node) is not None
+    # A sum of ones only counts an average's elements.
+    counts = node.name in pool.REDUCTIONS and node.inputs[0].constant is not None
+    return node.eqn.primitive in RULES and not counts and single.ask(node, backend) is not None
 
 
 def is_in_a_resize(eqn: Any) -> bool:

@@ -12,6 +12,7 @@ _BY_REASON = {
     "without its extension": "Install jax_mkl again, with its extension.",
     "does not enter": "If the function that it is given has layers, accelerate that too.",
     r"no kernel for (sums of )?(float64|u?int\d+)": "Compute it in float32, if that will do.",
+    "its layer was left": "See the row of that layer's forward pass.",
     "stock softmax": "Call jax_mkl.softmax, which has a kernel.",
     "rows by .* weights": "Use a larger batch, or multiply several inputs at once.",
     "differ in type": "Give both operands and the result one type.",

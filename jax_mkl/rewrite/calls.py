@@ -50,17 +50,6 @@ def programs_in(name: str, params: dict[str, Any]) -> list[Any]:
     return [compat.split_program(program)[0] for program in each]
 
 
-def with_programs(
-    name: str, params: dict[str, Any], change: Callable[[Any], Any]
-) -> dict[str, Any]:
-    """The parameters, with ``change`` applied to each of those programs."""
-    held = {key: params[key] for key in _PROGRAMS[name] if key in params}
-    return params | {
-        key: tuple(map(change, entry)) if type(entry) is tuple else change(entry)
-        for key, entry in held.items()
-    }
-
-
 def run_call(rewriting: Rewriting, node: Node, environment: Environment) -> None:
     """Bind the node's primitive to rewritten programs."""
     if node.name == "remat2":

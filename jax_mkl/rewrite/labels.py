@@ -42,6 +42,15 @@ def is_settled(name_stack: Any) -> bool:
     return read(name_stack, SETTLED) is not None
 
 
+@compat.cache_while_alive
+def holds_settled(jaxpr: Any) -> bool:
+    return any(
+        is_settled(eqn.source_info.name_stack)
+        or any(map(holds_settled, compat.programs_among(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
 def backend_of(name_stack: Any) -> Backend | None:
     """The one in force where the equation was traced, if a match can start from it."""
     return read(name_stack, _BACKEND)

@@ -1,6 +1,7 @@
 """The hook at lowering, which sees each whole program once, after all transformations.
 
 It rewrites what no derivative has passed through: programs without one, and the rest of a step.
+Then it fuses neighbouring ops of ours.
 """
 
 import functools
@@ -16,7 +17,7 @@ from jax_mkl.core import compat
 from jax_mkl.core.backend import DEFAULT_BACKEND
 from jax_mkl.core.compat import hooks
 from jax_mkl.core.primitive import OPS
-from jax_mkl.rewrite import calls, labels, options, safety
+from jax_mkl.rewrite import calls, fusion, labels, options, safety
 from jax_mkl.rewrite.hook import Hook
 from jax_mkl.rewrite.interpreter import Rewriter
 
@@ -67,7 +68,9 @@ def _improved(program: Any) -> Any:
     if enabled := options.process.enabled:
         rewriter = Rewriter(DEFAULT_BACKEND, winograd=enabled.winograd)
         program = _rewritten(_entered_last(program, rewriter), rewriter)
-    return program
+    # The hook outlives an accelerated call, which must not change the programs that come after it.
+    is_wanted = enabled or labels.holds_settled(compat.split_program(program)[0])
+    return fusion.fuse(program) if is_wanted else program
 
 
 def _rewritten(program: Any, rewriter: Rewriter) -> Any:

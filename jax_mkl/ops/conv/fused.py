@@ -62,7 +62,8 @@ class Stages:
         return self.source.arity if self.source else 1
 
     def chain(self, apply: _Apply, *operands: Any) -> list[Any]:
-        rest, made = list(operands), []
+        rest = list(operands)
+        made: list[Any] = []
         for prologue in (self.source, self.factor):
             count = prologue.arity if prologue else 1
             made += apply(prologue, *rest[:count]) if prologue else rest[:1]

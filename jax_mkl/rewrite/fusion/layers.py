@@ -37,7 +37,7 @@ def take_tallies(program: Program) -> None:
 def _clamping_once(
     node: Node, sums: Application
 ) -> tuple[Application, tuple[Node, Application] | None]:
-    """In cache, writing a clamp's gradient costs less than working it out again in the next pass."""
+    """In cache, writing a clamp's gradient costs less than working it out again later."""
     dy = sums.operands[0]
     others = [user for user in dy.users if user is not node]
     is_lone = sums.op is passes.grad_sums and sums.params["activation"] and len(others) == 1

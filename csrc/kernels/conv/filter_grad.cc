@@ -9,7 +9,8 @@ namespace {
 
 using gemm::kStepBytes, gemm::kLineColumns;
 
-constexpr int64_t kFewestPixels = 48;
+// A stretch of pixels repays loading and storing the sums.
+constexpr int64_t kFewestPixels = 96;
 
 Problem InPairsIfItCanBe(Problem p, const Machine& machine) {
   if (!CanPairPixels(p, machine)) return p;
@@ -35,8 +36,10 @@ class FilterGrad final : public GradientKernel {
     const gemm::Blocking blocking(machine);
     const int64_t multiple = std::max(blocking.panel_width, kLineColumns);
     const int64_t size = BlockSize(blocking.block_size * 5 / 8, threads);
-    // Both factors are read again for each block, which square blocks do least often.
-    const Blocks blocks(p_, size, Pieces({0, p_.outputs}, size >= 256 * 256 ? 256 : 128, multiple));
+    // Both factors are read again for each block, which square blocks do least often. A
+    // window's taps share what they read of the input, so they can have more rows.
+    const int64_t columns = size >= 256 * 256 ? 256 : p_.taps() > 1 ? 64 : 128;
+    const Blocks blocks(p_, size, Pieces({0, p_.outputs}, columns, multiple));
     const Block largest = blocks[0];
     Share(blocks, p_.pixels(), blocking.lanes, threads);
     width_ = PieceSize(largest.columns.size(), blocking.panel_width, blocking.lanes);

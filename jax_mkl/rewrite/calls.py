@@ -57,7 +57,7 @@ def run_call(rewriting: Rewriting, node: Node, environment: Environment) -> None
         return
     operands = [environment.take(value) for value in node.inputs]
     if node.name == "shard_map":
-        results = _shard_map(rewriting, **node.params)(*operands)
+        results = _shard_map(rewriting, node.params)(*operands)
     else:
         results = compat.bind(node.eqn, operands, _rewritten_params(rewriting, node))
     for value, result in zip(node.outputs, results, strict=True):
@@ -166,14 +166,34 @@ def _checkpointed(program: Any, rewriting: Rewriting, orders: Orders) -> tuple[A
     return compat.program_like(program, *traced), tuple(result_orders)
 
 
-def _shard_map(
-    rewriting: Rewriting, *, jaxpr: Any, newly_manual_axes: Any, **params: Any
+def inside_shard_map(node: Node, question: Callable[[], bool]) -> bool:
+    """The answer where the mesh's axes have their names and sizes."""
+    answers: list[bool] = []
+
+    def ask() -> tuple[()]:
+        answers.append(question())
+        return ()
+
+    with node.eqn.ctx.manager:
+        jax.make_jaxpr(_mapped(ask, node.params, (), ()))()
+    return answers[0]
+
+
+def _shard_map(rewriting: Rewriting, params: dict[str, Any]) -> Callable[..., Any]:
+    def body(*arrays: Any) -> tuple[Any, ...]:
+        return tuple(rewriting.run(params["jaxpr"], arrays))
+
+    return _mapped(body, params, tuple(params["in_specs"]), tuple(params["out_specs"]))
+
+
+def _mapped(
+    body: Callable[..., Any], params: dict[str, Any], in_specs: Any, out_specs: Any
 ) -> Callable[..., Any]:
     return jax.shard_map(
-        lambda *arrays: tuple(rewriting.run(jaxpr, arrays)),
+        body,
         mesh=params["mesh"],
-        in_specs=tuple(params["in_specs"]),
-        out_specs=tuple(params["out_specs"]),
-        axis_names=newly_manual_axes,
+        in_specs=in_specs,
+        out_specs=out_specs,
+        axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )

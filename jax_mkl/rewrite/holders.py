@@ -7,6 +7,8 @@ from typing import Any
 
 from jax_mkl.rewrite.reachable import places, write
 
+_DEEPEST_TUPLE = 4
+
 
 class Holders:
     """To find them takes a pass over all of Python's objects, so it is put off and made once."""
@@ -16,18 +18,30 @@ class Holders:
         self._found: list[Any] | None = None
 
     def replace(self, old: Any, new: Any) -> None:
-        """``old`` is one of the items."""
+        """``old`` is one of the items. A tuple that holds it is itself replaced."""
         if self._found is None:
-            items = tuple(self._items)
-            found = gc.get_referrers(*items)
-            self._found = [each for each in found if each is not items and each is not self._items]
-        for index, holder in enumerate(self._found):
+            self._found = self._find()
+        for index in range(len(self._found)):
+            holder = self._found[index]
             if not isinstance(holder, tuple):
                 _write_all(holder, old, new)
             elif any(item is old for item in holder):
                 parts = [new if item is old else item for item in holder]
-                Holders([holder]).replace(holder, rebuilt := tuple.__new__(type(holder), parts))
-                self._found[index] = rebuilt
+                self._found[index] = rebuilt = tuple.__new__(type(holder), parts)
+                self.replace(holder, rebuilt)
+
+    def _find(self) -> list[Any]:
+        found: dict[int, Any] = {}
+        wanted = tuple(self._items)
+        for _ in range(_DEEPEST_TUPLE + 1):
+            known = {*found, id(found), id(wanted), id(self._items)}
+            fresh = {id(each): each for each in gc.get_referrers(*wanted) if id(each) not in known}
+            found.update(fresh)
+            wanted = tuple(each for each in fresh.values() if isinstance(each, tuple))
+            del fresh
+            if not wanted:
+                break
+        return list(found.values())
 
 
 def _write_all(holder: Any, old: Any, new: Any) -> None:

@@ -105,9 +105,12 @@ class Rewriter:
 
     def _enters(self, node: Node) -> bool:
         programs = () if node.is_settled else calls.programs_in(node.name, node.params)
-        # A backward rule is traced later, and a mesh's axes have sizes only inside its program.
-        is_opaque = node.name in ("custom_vjp_call", "shard_map")
-        return any(map(_has_candidates if is_opaque else self.changes, programs))
+        if not any(map(_has_candidates, programs)):
+            return False
+        if node.name == "shard_map":
+            return calls.inside_shard_map(node, partial(self.changes, *programs))
+        # A backward rule is traced too late to be looked at here.
+        return node.name == "custom_vjp_call" or any(map(self.changes, programs))
 
     def _evaluate(self, graph: Graph, arrays: Sequence[Any], orders: Orders) -> Environment:
         environment = Environment()

@@ -1,5 +1,8 @@
 """Comparing an accelerated function with the stock one."""
 
+import contextlib
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +13,35 @@ from tests.support import targets_in
 
 # XLA's optimiser would take most of these tests' time.
 QUICKLY = {"xla_backend_optimization_level": 0}
+FLAGS = [f"jax_{name}3" for name in ("custom_jvp", "custom_vjp", "remat")]
+KNOWN_FLAGS = [flag for flag in FLAGS if flag in jax.config.values]
+
+
+@contextlib.contextmanager
+def only(flags):
+    before = {flag: jax.config.values[flag] for flag in KNOWN_FLAGS}
+    try:
+        for flag in before:
+            jax.config.update(flag, flag in flags)
+        yield
+    finally:
+        for flag, value in before.items():
+            jax.config.update(flag, value)
+
+
+@contextlib.contextmanager
+def enabled(**options):
+    jax_mkl.enable(**options)
+    try:
+        yield
+    finally:
+        jax_mkl.disable()
+
+
+def kernels_in(lowered):
+    """Each custom call of ours with its attributes, which say what is fused into it."""
+    calls = r"custom_call @jax_mkl_(\w+)\(.*?backend_config = (\{.*?\})"
+    return sorted(re.findall(calls, lowered.as_text()))
 
 
 def normal(*shape, seed=0):

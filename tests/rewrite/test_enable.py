@@ -1,7 +1,6 @@
-"""What `enable` switches, what it leaves alone, and how it fails."""
+"""What `enable(fuse=False)` switches, what it leaves alone, and how it fails."""
 
 import threading
-from contextlib import contextmanager
 from functools import partial
 
 import jax
@@ -15,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_mkl
 from jax_mkl.core import compat
+from tests.rewrite import comparing
 from tests.support import custom_calls, run_python, targets_in
 
 RANDOM = np.random.default_rng(0)
@@ -23,13 +23,7 @@ X = RANDOM.integers(-3, 4, (8, 12, 12, 16)).astype("float32")
 W = RANDOM.integers(-1, 2, (3, 3, 16, 16)).astype("float32")
 
 
-@contextmanager
-def enabled():
-    jax_mkl.enable(fuse=False)
-    try:
-        yield
-    finally:
-        jax_mkl.disable()
+enabled = partial(comparing.enabled, fuse=False)
 
 
 def conv(x, w, strides=(1, 1), **options):

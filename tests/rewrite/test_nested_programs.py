@@ -1,6 +1,5 @@
 """Every primitive that holds a program is entered, in each form that JAX has, or is reported."""
 
-import contextlib
 import re
 from functools import partial
 
@@ -15,27 +14,23 @@ from jax.extend.core.primitives import closed_call_p
 
 import jax_mkl
 from jax_mkl import accelerate, explain
-from tests.rewrite.comparing import assert_close, check, compare, conv, normal, with_gradients
+from tests.rewrite.comparing import (
+    FLAGS,
+    KNOWN_FLAGS,
+    assert_close,
+    check,
+    compare,
+    conv,
+    normal,
+    only,
+    with_gradients,
+)
 from tests.support import targets_in
 
 pytestmark = pytest.mark.usefixtures("native")
 
 X, W = normal(2, 4, 4, 3), normal(3, 3, 3, 3)
-FLAGS = [f"jax_{name}3" for name in ("custom_jvp", "custom_vjp", "remat")]
-KNOWN_FLAGS = [flag for flag in FLAGS if flag in jax.config.values]
 POLICIES = jax.checkpoint_policies
-
-
-@contextlib.contextmanager
-def only(flags):
-    before = {flag: jax.config.values[flag] for flag in KNOWN_FLAGS}
-    try:
-        for flag in before:
-            jax.config.update(flag, flag in flags)
-        yield
-    finally:
-        for flag, value in before.items():
-            jax.config.update(flag, value)
 
 
 def layer(x, w):

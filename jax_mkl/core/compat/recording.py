@@ -96,8 +96,8 @@ class Recording:
         for atom, tracer in held:
             key = None if isinstance(atom, Literal) else atom
             if key not in with_tangents:
+                params = {"to": partial(self._hand_over, replace, len(self.held))}
                 self.held.append(tracer)
-                params = {"to": partial(self._hand_over, replace, tracer)}
                 equation = new_jaxpr_eqn([atom], [], _HAND_OVER, params, _MUST_RUN)
                 hand_overs.setdefault(key, []).append(equation)
         equations = list(_interleaved(jaxpr, hand_overs))
@@ -111,7 +111,8 @@ class Recording:
     def _has_tangent(self, value: Any) -> bool:
         return compat.is_tracer_of(value, self._differentiating)
 
-    def _hand_over(self, replace: Replace, tracer: Any, value: Any) -> None:
+    def _hand_over(self, replace: Replace, index: int, value: Any) -> None:
+        tracer = self.held[index]
         if self._has_tangent(value):
             return  # It has leaked, and would have without us.
         if not isinstance(value, jax.core.Tracer):
@@ -161,7 +162,7 @@ def _keeps_tangents(eqn: JaxprEqn) -> bool:
         return False
     if compat.name_of(eqn) in ("custom_jvp_call", "custom_vjp_call"):
         return True
-    return eqn.primitive.name != "stop_gradient" and all(
+    return eqn.primitive.name not in ("stop_gradient", "sign") and all(
         map(_passes_tangents, compat.programs_among(eqn.params))
     )
 

@@ -21,35 +21,40 @@ constexpr float kExpHighest = 89.0f;
 // exp(x) = 2^exponent * (1 + fraction), for x between those limits.
 struct ExpParts {
   F32 exponent, fraction;
+  F32 power;  // 2^exponent, which is infinite at the upper limit.
 };
 
 JAX_MKL_INLINE ExpParts SplitExp(F32 x) {
-  constexpr float kRounder = 0x1.8p23f;  // Floats of this size are spaced 1 apart.
-  const F32 exponent = (x * 1.44269504f + kRounder) - kRounder;
+  // Floats of this size are spaced 1 apart, so the sum's low bits are a float's biased exponent.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  const F32 rounded = x * 1.44269504f + kRounder, exponent = rounded - kRounder;
   // log(2) in two pieces, the first so short that its product is exact.
   const F32 r = (x - exponent * 0x1.62e4p-1f) - exponent * 1.42860682e-6f;
+  // In pairs of terms, since the length of the longest chain sets the speed.
+  const F32 square = r * r;
   F32 series = r * (1.0f / 5040) + 1.0f / 720;
-  series = series * r + 1.0f / 120;
-  series = series * r + 1.0f / 24;
-  series = series * r + 1.0f / 6;
-  series = series * r + 0.5f;
-  return {exponent, series * (r * r) + r};
+  series = series * square + (r * (1.0f / 120) + 1.0f / 24);
+  series = series * square + (r * (1.0f / 6) + 0.5f);
+  return {exponent, series * square + r, (F32)((U32)rounded << 23)};
 }
 
 // Within 2 units in the last place. Denormal results are 0.
 JAX_MKL_INLINE F32 Exp(F32 x) {
-  const auto [exponent, fraction] = SplitExp(Clamp(x, Splat(kExpLowest), Splat(kExpHighest)));
-  return x < kExpLowest ? F32{} : TimesPowerOfTwo(1.0f + fraction, exponent);
+  const ExpParts parts = SplitExp(Limit(x, Splat(kExpLowest), Splat(kExpHighest)));
+  return x < kExpLowest ? F32{} : TimesPowerOfTwo(1.0f + parts.fraction, parts.exponent);
 }
 
 // exp(x) - 1 for x <= 0, accurate near 0 too.
 JAX_MKL_INLINE F32 Expm1OfNegative(F32 x) {
-  const auto [exponent, fraction] = SplitExp(Clamp(x, Splat(-20.0f), F32{}));
-  const F32 power = TimesPowerOfTwo(Splat(1.0f), exponent);
-  return power * fraction + (power - 1.0f);
+  const ExpParts parts = SplitExp(Limit(x, Splat(-20.0f), F32{}));
+  return parts.power * parts.fraction + (parts.power - 1.0f);
 }
 
-JAX_MKL_INLINE F32 Sigmoid(F32 x) { return 1.0f / (1.0f + Exp(-x)); }
+// Where the power is infinite too early, the result would have been denormal.
+JAX_MKL_INLINE F32 Sigmoid(F32 x) {
+  const ExpParts parts = SplitExp(Limit(-x, Splat(kExpLowest), Splat(kExpHighest)));
+  return 1.0f / ((1.0f + parts.fraction) * parts.power + 1.0f);
+}
 
 JAX_MKL_INLINE F32 Tanh(F32 x) {
   const U32 sign = (U32)x & 0x80000000u;

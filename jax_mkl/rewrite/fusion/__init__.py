@@ -30,6 +30,7 @@ def _fused(jaxpr: Any) -> Any:
     sums.absorb(program)
     layers.take_tallies(program)
     layers.take_prologues(program)
+    concatenations.take_copies(program)
     for node in program:
         if (params := compat.map_programs(fuse, node.eqn.params)) is not node.eqn.params:
             program.change_params(node, params)

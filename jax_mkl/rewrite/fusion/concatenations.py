@@ -1,14 +1,12 @@
-"""The statistics of concatenated channels are those of the parts, side by side.
-
-Where each layer normalises all that came before it, as in a DenseNet, a channel is then read once
-for its statistics, and not once for every later layer.
-"""
+"""Concatenations that our ops read."""
 
 from dataclasses import replace
 
 from jax import lax
 
+from jax_mkl.core.primitive import OPS
 from jax_mkl.ops.conv import primitives
+from jax_mkl.ops.layout.concatenate import concatenate
 from jax_mkl.ops.norm import channel_passes as passes
 from jax_mkl.rewrite.fusion.applications import Application, application_of, applications
 from jax_mkl.rewrite.fusion.program import Program
@@ -18,6 +16,11 @@ Moments = tuple[Value, ...]
 
 
 def share_moments(program: Program) -> None:
+    """The statistics of concatenated channels are those of the parts, side by side.
+
+    Where each layer normalises all that came before it, as in a DenseNet, a channel is then read
+    once for its statistics, and not once for every later layer.
+    """
     known: dict[tuple[Value, passes.Channels], Moments] = {}
     for node, moments in applications(program, passes.moments):
         (x,), channels = moments.operands, moments.params["channels"]
@@ -38,6 +41,20 @@ def share_moments(program: Program) -> None:
                     last = {"dimension": len(whole.shape) - 1}
                     program.define(node, lax.concatenate_p, last, pieces, [whole])
         known[x, channels] = moments.results
+
+
+def take_copies(program: Program) -> None:
+    """What a custom call reads must be stored, so XLA has no fusion to lose."""
+    for node in program.named("concatenate"):
+        readers = (application_of(user, *OPS.values()) for user in node.output.users)
+        reader = next((found for found in readers if found and found.route()), None)
+        axis = int(node.params["dimension"])
+        # Threads share out the axes in front. A norm's statistics have none, or too few.
+        if reader and axis > 0 and len(node.output.shape) > 2:
+            parts = tuple(node.inputs)
+            copy = Application(concatenate, parts, (node.output,), reader.backend, {"axis": axis})
+            if copy.route():
+                copy.install(program, node)
 
 
 def _of_part(moments: Application, part: Value) -> Application:

@@ -6,6 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 import jax_mkl
@@ -44,6 +45,10 @@ def kernels_in(lowered):
     return sorted(re.findall(calls, lowered.as_text()))
 
 
+def cases(**named):
+    return pytest.mark.parametrize(("function", "expected"), named.values(), ids=list(named))
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
@@ -77,6 +82,17 @@ def compare(accelerated, stock, *args, tolerance=2e-4):
     compiled = jax.jit(lambda *a: (accelerated(*a), stock(*a))).lower(*args).compile(QUICKLY)
     assert_close(*compiled(*args), tolerance)
     return targets_in(compiled)
+
+
+def check_transformed(function, *args):
+    """Second derivatives, mapped over every argument, must be the stock ones."""
+
+    def curvature(function):
+        gradient = jax.grad(lambda args: jnp.sin(function(*args)).sum())
+        return jax.vmap(lambda *args: jax.jvp(gradient, [args], [args]))
+
+    pairs = (np.stack([array, array[::-1] / 2]) for array in args)
+    return compare(curvature(jax_mkl.accelerate(function)), curvature(function), *pairs)
 
 
 def check(function, *args, tolerance=2e-4):

@@ -12,7 +12,15 @@ from jax.sharding import PartitionSpec as P
 
 import jax_mkl
 from tests.libraries import library
-from tests.rewrite.comparing import QUICKLY, assert_close, check, compare, normal
+from tests.rewrite.comparing import (
+    QUICKLY,
+    assert_close,
+    cases,
+    check,
+    check_transformed,
+    compare,
+    normal,
+)
 from tests.support import targets_in
 
 eqx, nn = library("equinox"), library("flax.linen")
@@ -25,11 +33,7 @@ def layer_scale(x, w, b):
     return x + (x @ w + b) * jnp.cos(b)
 
 
-def products(**named):
-    return pytest.mark.parametrize(("function", "expected"), named.values(), ids=list(named))
-
-
-@products(
+@cases(
     everything=(lambda x, w, b: jax.nn.gelu(x @ w + b + x), ["dense+bias+residual+gelu"]),
     out_in=(lambda x, w, b: jax.nn.relu(jnp.inner(x, w) + b), ["dense+bias+relu"]),
     layer_scale=(layer_scale, ["dense+bias+scale+residual"]),
@@ -70,6 +74,38 @@ def test_any_spelling(rows, weights, weights_first, channels_first):
         return jax.nn.silu(y + bias[:, None, None, None])
 
     assert check(function, x, W, BIAS) == ["dense", "dense+bias+silu"]
+
+
+HEADS = W.reshape(256, 16, 16)
+
+
+@cases(
+    into_heads=(
+        lambda x, w, b: jnp.tanh(jnp.tensordot(x, w, 1) + b.reshape(16, 16)),
+        ["dense+bias+tanh"],
+    ),
+    one_axis_each=(
+        lambda x, w, b: (jnp.tensordot(x, w, 1) + b[:16]) * b[16:32, None] + w,
+        ["dense+bias+scale+residual"],
+    ),
+    transposed_bias=(lambda x, w, b: jnp.tensordot(x, w, 1) + b.reshape(16, 16).T, ["dense+bias"]),
+    weights_first=(lambda x, w, b: lax.dot_general(w, x, (([0], [1]), ((), ()))), ["dense"]),
+    out_of_heads=(lambda x, w, b: jnp.tensordot(w, x.reshape(16, 16, 256), 2) + b, ["dense+bias"]),
+    out_in=(lambda x, w, b: jnp.tensordot(jnp.sin(w), w, ([1, 2], [1, 2])) + b, ["dense+bias"]),
+    crossed=(lambda x, w, b: jnp.tensordot(w, x.reshape(16, 16, 256), ([1, 2], [1, 0])), []),
+)
+def test_weights_with_an_axis_for_heads(function, expected):
+    assert check(function, X, HEADS, BIAS) == expected
+
+
+def test_heads_transformed():
+    assert "conv_filter_grad" in check_transformed(lambda x, w: jnp.tensordot(x, w, 1), X, HEADS)
+
+
+def test_flax_attention():
+    layer, x = nn.MultiHeadDotProductAttention(4), X.reshape(8, 32, 256)
+    found = check(layer.apply, jax.jit(layer.init)(jax.random.key(0), x), x)
+    assert sorted(found) == [*["dense+bias"] * 3, "dense+scale+bias"]
 
 
 def test_flax_and_equinox_layers():

@@ -148,7 +148,13 @@ KEPT = {
     "few rows": (jnp.dot, [array(8, 256), SQUARE], "dense", "8 rows by 65536", "larger batch"),
     "narrow": (jnp.dot, [array(2**16, 256), array(256, 10)], "dense", "fewer than 16", "nothing"),
     "batched": (jnp.matmul, [CUBE, CUBE], "batched_matmul", "batch of products", "nothing"),
-    "two axes": (jnp.tensordot, [CUBE, SQUARE], "matmul", "over one axis", "nothing"),
+    "two axes": (
+        jnp.tensordot,
+        [CUBE, SQUARE],
+        "matmul",
+        "their first or their last axes",
+        "nothing",
+    ),
     "integers": (jnp.dot, [array(256, 256, dtype="int32")] * 2, "dense", "int32", "float32"),
     "widening": (
         partial(jnp.dot, preferred_element_type="float32"),

@@ -11,7 +11,7 @@ from jax.lax import stop_gradient
 
 import jax_mkl
 from tests.libraries import library
-from tests.rewrite.comparing import check, conv, normal, with_gradients
+from tests.rewrite.comparing import cases, check, conv, normal, with_gradients
 
 nn = library("flax.linen")
 
@@ -21,10 +21,6 @@ pytestmark = pytest.mark.usefixtures("native")
 X, W, SCALE, BIAS = normal(4, 4, 4, 4), normal(3, 3, 4, 4), normal(4) + 2, normal(4, seed=1)
 BATCH = (0, 1, 2)
 WINDOW = (1, 3, 3, 1), (1, 2, 2, 1), ((0, 0), (1, 1), (1, 1), (0, 0))
-
-
-def cases(**named):
-    return pytest.mark.parametrize(("function", "expected"), named.values(), ids=list(named))
 
 
 def standardized(x, axes=BATCH, mean=lambda m: m, var=lambda v: v):

@@ -7,7 +7,7 @@ from jax_mkl.ops.conv.general import channels_last
 from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.rewrite import layouts
 from jax_mkl.rewrite.graph import Graph
-from jax_mkl.rewrite.patterns import activations, conv, dense, norms, pool
+from jax_mkl.rewrite.patterns import activations, conv, dense, excitation, norms, pool
 from jax_mkl.rewrite.rules import RULES
 
 _ANCHORS = frozenset({*(primitive.name for primitive in RULES), *norms.ANCHORS})
@@ -30,6 +30,8 @@ def apply(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> No
     pool.replace_all(graph, backend, fuses)
     conv.replace_all(graph, backend, fuses, winograd)
     dense.replace_all(graph, backend, fuses)
+    if fuses:
+        excitation.replace_all(graph, backend)
 
 
 def _expect_orders(graph: Graph) -> None:

@@ -1,31 +1,35 @@
 """A convolution, with the padding before it."""
 
+from collections.abc import Iterator
 from typing import Any
 
-import jax
-import numpy as np
 from jax import lax
 
 from jax_mkl.core.backend import Backend
-from jax_mkl.core.routing import Declined, is_ruled_out
+from jax_mkl.core.routing import is_ruled_out
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.general import Recognized, channels_last, recognize
 from jax_mkl.ops.conv.geometry import Winograd
-from jax_mkl.rewrite.graph import Graph, Node, Value
+from jax_mkl.rewrite.graph import Graph, Node
 from jax_mkl.rewrite.layouts import permuted, permuted_type
 from jax_mkl.rewrite.patterns import single
 from jax_mkl.rewrite.patterns.layer import Product, replace_layer
+from jax_mkl.rewrite.patterns.padding import Padded
 
 
 def replace_all(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> None:
     for node in graph.named("conv_general_dilated"):
         rule = single.ask(node, backend, winograd=winograd)
         found = recognize(*(value.aval for value in node.inputs), **node.params, winograd=winograd)
-        if isinstance(found, Declined):
-            continue
-        is_wanted = rule is not None or _has_faster_gradient(found, backend)
-        is_layer = is_wanted and found.op is not primitives.filter_grad
-        if not (is_layer and _replace_layer(graph, node, backend, fuses, winograd)) and rule:
+        is_layer = (
+            isinstance(found, Recognized)
+            and found.op is not primitives.filter_grad
+            and (rule is not None or _has_faster_gradient(found, backend))
+        )
+        products = (_product(node, x, winograd) for x in _readings_of_input(node, fuses))
+        if is_layer and (product := next(filter(None, products), None)):
+            replace_layer(graph, node, product, backend, fuses)
+        elif rule:
             single.replace(graph, node, rule)
 
 
@@ -39,56 +43,46 @@ def _has_faster_gradient(found: Recognized, backend: Backend) -> bool:
     return not is_ruled_out(route)
 
 
-def _without_zero_padding(node: Node) -> tuple[Value, Any]:
-    """The input from before a ``pad`` that the convolution can do itself, and the new padding."""
-    x, padding = node.inputs[0], node.params["padding"]
-    pad, spec = x.producer, node.params["dimension_numbers"].lhs_spec
-    if pad is None or pad.name != "pad" or pad.inputs[1].constant != 0:
-        return x, padding
-    config = permuted(pad.params["padding_config"], spec)
-    numbers = [number for entry in (*config, *padding) for number in entry]
-    if (
-        any(map(jax.export.is_symbolic_dim, numbers))
-        or min(numbers) < 0
-        or any(np.ravel(config[:2]))
-        or any(interior for _, _, interior in config)
-        or any(step != 1 for step in node.params["lhs_dilation"])
-    ):
-        return x, padding
-    sides = zip(config[2:], padding, strict=True)
-    return pad.inputs[0], tuple((own[0] + low, own[1] + high) for own, (low, high) in sides)
+def _readings_of_input(node: Node, fuses: bool) -> Iterator[Padded]:
+    """The input from before each ``pad`` that the convolution can do itself, and then as it is."""
+    spec = node.params["dimension_numbers"].lhs_spec
+    sides = dict(zip(spec[2:], node.params["padding"], strict=True))
+    plain = Padded.itself(node.inputs[0], [sides.get(axis, (0, 0)) for axis in range(len(spec))])
+    if fuses and all(step == 1 for step in node.params["lhs_dilation"]):
+        for x in plain.readings():
+            if x.fill == 0 and all((*x.sides[a], x.dilation[a]) == (0, 0, 1) for a in spec[:2]):
+                yield x
+    yield plain
 
 
-def _replace_layer(
-    graph: Graph, node: Node, backend: Backend, fuses: bool, winograd: Winograd
-) -> bool:
-    numbers = node.params["dimension_numbers"]
-    x, padding = _without_zero_padding(node) if fuses else (node.inputs[0], node.params["padding"])
-    w = node.inputs[1]
+def _product(node: Node, x: Padded, winograd: Winograd) -> Product | None:
+    numbers, w = node.params["dimension_numbers"], node.inputs[1]
     x_order, y_order = channels_last(numbers.lhs_spec), channels_last(numbers.out_spec)
     rank = len(x_order)
     spec = (0, rank - 1, *range(1, rank - 1))
-    changes = {
+    changes: dict[str, Any] = {
         "dimension_numbers": lax.ConvDimensionNumbers(spec, numbers.rhs_spec, spec),
-        "padding": padding,
         "out_sharding": None,
         "winograd": winograd,
     }
-    found = recognize(permuted_type(x.aval, x_order), w.aval, **{**node.params, **changes})
+    if is_padded := x.fill is not None:
+        changes["padding"] = permuted(x.sides, numbers.lhs_spec[2:])
+        changes["lhs_dilation"] = permuted(x.dilation, numbers.lhs_spec[2:])
+    source = permuted_type(x.aval, x_order)
+    found = recognize(source, w.aval, **{**node.params, **changes})
     if not isinstance(found, Recognized) or found.op is primitives.filter_grad:
-        return False
-
-    product = Product(
+        return None
+    return Product(
         op=found.op,
         name=found.op.name,
         geometry=found.geometry,
-        x=x,
+        x=x.source.value,
         w=w,
-        x_order=x_order,
+        x_order=x.source.order(x_order),
+        x_shape=source.shape,
+        w_shape=w.shape,
         y_order=y_order,
         outputs_axis=numbers.rhs_spec[0],
         prepare=found.prepare,
-        fused=("padding",) * (x is not node.inputs[0]),
+        fused=("padding",) * is_padded,
     )
-    replace_layer(graph, node, product, backend, fuses)
-    return True

@@ -5,7 +5,7 @@ applies the bias and the activation in passes of their own.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,14 +32,25 @@ def _may_be_split_unseen(aval: Any) -> bool:
     return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
+def _as_matrix(shape: Sequence[Any], summed: Sequence[int]) -> tuple[Any, Any] | None:
+    """The numbers of inputs and of outputs, if a reshape makes a matrix of these weights."""
+    axes, count = list(range(len(shape))), len(summed)
+    if not 0 < count < len(shape) or sorted(summed) not in (axes[:count], axes[-count:]):
+        return None
+    kept = [axis for axis in axes if axis not in summed]
+    return math.prod(permuted(shape, summed)), math.prod(permuted(shape, kept))
+
+
 def _objection(eqn: Any, index: int) -> str | None:
     """Why operand ``index`` of a ``dot_general`` is not the weights of a layer worth taking."""
     (contracted, batch), precision = eqn.params["dimension_numbers"], eqn.params["precision"]
     w, x, dtype = eqn.invars[index].aval, eqn.invars[1 - index].aval, eqn.outvars[0].aval.dtype
     if batch[0]:
         return "there is no kernel for a batch of products"
-    if w.ndim != 2 or len(contracted[0]) != 1:
-        return "a kernel takes only a product with a matrix, summed over one axis"
+    if (matrix := _as_matrix(w.shape, contracted[index])) is None:
+        return "a kernel takes only weights that are summed over their first or their last axes"
+    if x.ndim == 2 < w.ndim and 0 not in contracted[index]:
+        return "the other operand is the matrix"
     if dtype not in KERNEL_FLOATS:
         return f"there is no kernel for {dtype}"
     if not w.dtype == x.dtype == dtype:
@@ -48,14 +59,13 @@ def _objection(eqn: Any, index: int) -> str | None:
         return "a named algorithm sets the types that it is computed in"
     if _may_be_split_unseen(x) or _may_be_split_unseen(w):
         return "an automatic mesh may split it along any axis"
-    (axis,) = contracted[1 - index]
-    if any(sharding.spec_of(w)) or sharding.spec_of(x)[axis]:
+    if any(sharding.spec_of(w)) or any(permuted(sharding.spec_of(x), contracted[1 - index])):
         return _SPLIT
     if any(map(jax.export.is_symbolic_dim, w.shape)):
         return "the matrix has a symbolic size"
-    if min(w.shape) < _NARROWEST:
+    if min(matrix) < _NARROWEST:
         return f"a matrix with fewer than {_NARROWEST} rows or columns does not fill a vector"
-    rows, weights = element_count(x) // x.shape[axis], math.prod(w.shape)
+    rows, weights = element_count(x) // matrix[0], math.prod(w.shape)
     if not costs.is_large_product(rows, weights):
         return f"{rows} rows by {weights} weights do not pay for a call"
     return None
@@ -79,10 +89,10 @@ def why_left(node: Node, backend: Backend) -> str:
 
 
 def product_of(node: Node) -> Product | None:
-    """Of two matrices, the weights are the one that a bias fits, or that is not computed."""
+    """The weights are the operand that a bias fits, or that is not computed, or the matrix."""
 
-    def likelihood(product: Product) -> tuple[bool, bool]:
-        return has_bias(node, product), product.w.producer is None
+    def likelihood(product: Product) -> tuple[bool, ...]:
+        return has_bias(node, product), product.w.producer is None, len(product.w.shape) == 2
 
     return max(_readings(node), key=likelihood, default=None)
 
@@ -91,26 +101,35 @@ def _readings(node: Node) -> Iterator[Product]:
     contracted, _ = node.params["dimension_numbers"]
     for index in possible_weights(node.eqn):
         w, x = node.inputs[index], node.inputs[1 - index]
-        (axis,), (summed,) = contracted[1 - index], contracted[index]
-        held = long_axes(x.shape, x.order)
-        if held[-1] != axis:
+        # The input's summed axes, in the order in which the weights have theirs.
+        pairs = sorted(zip(contracted[index], contracted[1 - index], strict=True))
+        summed, is_out_in = [int(axis) for _, axis in pairs], pairs[0][0] != 0
+        held, features = long_axes(x.shape, x.order), long_axes(x.shape, summed)
+        if held[-len(features) :] != features:
             continue  # It would have to be transposed.
         # Only the first axis stays split across devices, so a unit axis must not take its place.
-        rows = [*held[:-1], *(a for a in range(len(x.shape)) if a not in held)]
+        units = [axis for axis in range(len(x.shape)) if axis not in held]
+        rows = [axis for axis in (*held, *units) if axis not in summed]
         if any(permuted(sharding.spec_of(x.aval), rows[1:])):
             continue
+        inputs, count = math.prod(permuted(x.shape, summed)), len(w.shape) - len(summed)
+        outputs = math.prod(w.shape) // inputs
         # The result has the left operand's other axes, and then the right one's.
-        first_row, channel = (0, len(rows)) if index else (1, 0)
+        first_row, channel = (0, len(rows)) if index else (count, 0)
+        row_axes = (first_row + sorted(rows).index(axis) for axis in rows)
         yield Product(
             # Weights that are (out, in) are those of the layer that this is the gradient of.
-            op=primitives.input_grad if summed else primitives.forward,
+            op=primitives.input_grad if is_out_in else primitives.forward,
             name="dense",
             geometry=replace(DENSE, precision=node.params["precision"]),
             x=x,
             w=w,
-            x_order=(*rows, int(axis)),
-            y_order=(*(first_row + sorted(rows).index(a) for a in rows), channel),
-            outputs_axis=1 - summed,
+            x_order=(*rows, *summed),
+            y_order=(*row_axes, *range(channel, channel + count)),
+            x_shape=(*permuted(x.shape, rows), inputs),
+            w_shape=(outputs, inputs) if is_out_in else (inputs, outputs),
+            outputs_axis=0 if is_out_in else 1,
+            channel_axes=count,
         )
 
 

@@ -1,6 +1,5 @@
 """A convolution or a dense layer, with all that its kernel can apply after it."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,15 +13,15 @@ from jax_mkl.core.primitive import Op
 from jax_mkl.core.routing import element_count
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.geometry import Geometry
-from jax_mkl.rewrite.graph import Graph, Kernel, Node, Order, Value
-from jax_mkl.rewrite.layouts import Environment, permuted
-from jax_mkl.rewrite.patterns.epilogue import Aligned, Epilogue, arithmetic_on
+from jax_mkl.rewrite.graph import IDENTITIES, Graph, Kernel, Node, Order, Value
+from jax_mkl.rewrite.layouts import Environment, permuted, reshaped
+from jax_mkl.rewrite.patterns.epilogue import Aligned, Epilogue, arithmetic_on, is_widening
 
 # Folding a scale costs a pass over the weights at each call, and saves one over the result.
 _FEW_WEIGHTS = 2**16
 _NOT_FOLDED = (
-    "A batch norm or a scale is not folded into weights that are in a half type, or much larger "
-    "than the result: XLA applies it, with what follows, in one pass."
+    "A batch norm or a scale is not folded into weights that are stored in a half type, or much "
+    "larger than the result: XLA applies it, with what follows, in one pass."
 )
 
 
@@ -38,9 +37,17 @@ class Product:
     # The orders in which the op reads and writes, with the channels last.
     x_order: Order
     y_order: Order
-    outputs_axis: int  # Of the weights.
+    # The shapes in which it takes its operands.
+    x_shape: tuple[Any, ...]
+    w_shape: tuple[Any, ...]
+    outputs_axis: int  # Of `w_shape`.
+    channel_axes: int = 1  # How many of the result's last axes the op writes as one.
     prepare: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]] = lambda x, w: (x, w)
     fused: Sequence[str] = ()
+
+    @property
+    def channels(self) -> Order:
+        return self.y_order[-self.channel_axes :]
 
 
 @dataclass(frozen=True)
@@ -48,54 +55,65 @@ class _ChannelStep:
     """Arithmetic with one number for each channel: a bias, or a part of a frozen batch norm."""
 
     name: str
-    operand: Value
+    operand: Aligned
 
     @property
     def scales(self) -> bool:
         return self.name in ("mul", "div")
 
 
-def _folds(weights: Value, result: Value) -> bool:
-    is_cheap = element_count(weights.aval) <= max(_FEW_WEIGHTS, 2 * element_count(result.aval))
-    # Scaled weights would be rounded again in a half type.
-    return bool(is_cheap and weights.dtype == np.float32)
+def _unrounded(weights: Value) -> Value | None:
+    """The weights in float32, if the program has them so, with their elements in the same order.
+
+    Mixed precision rounds them at each call. A scale that is applied before that adds no rounding.
+    """
+    if weights.dtype == np.float32:
+        return weights
+    node = weights.producer
+    # A scale could take float16 out of its range.
+    if node is None or weights.dtype != jnp.bfloat16:
+        return None
+    is_reshape = node.name == "reshape" and node.params["dimensions"] is None
+    is_passed = is_reshape or node.name in (*IDENTITIES, "convert_element_type")
+    return _unrounded(node.inputs[0]) if is_passed else None
 
 
-def _channel_steps(node: Node, channel: int, folds: bool) -> tuple[list[_ChannelStep], Aligned]:
-    steps, here = [], Aligned.itself(node.output)
+def _is_cheap_to_scale(weights: Value, result: Value) -> bool:
+    return element_count(weights.aval) <= max(_FEW_WEIGHTS, 2 * element_count(result.aval))
+
+
+def _channel_steps(
+    here: Aligned, channels: Order, folds: bool
+) -> tuple[list[_ChannelStep], Aligned]:
+    steps = []
     while found := arithmetic_on(here, ["add", "sub", "mul", "div"] if folds else ["add"]):
         user, other, result = found
         source = other.before_views()
-        if set(source.axes.values()) - {channel}:
+        if set(source.axes.values()) - set(channels):
             break
-        steps.append(_ChannelStep(user.name, source.value))
+        steps.append(_ChannelStep(user.name, source))
         here = result
+    if folds and (wide := _widened(here)):
+        # A norm in mixed precision is computed in float32, and then rounded back.
+        more, end = _channel_steps(wide, channels, folds)
+        end = end.past_views()
+        cast = end.value.sole_user
+        if cast and cast.name == "convert_element_type" and cast.output.dtype == here.value.dtype:
+            return steps + more, end.beside(cast.output)
     return steps, here
 
 
+def _widened(here: Aligned) -> Aligned | None:
+    here = here.past_views()
+    cast = here.value.sole_user
+    if cast and is_widening(cast) and here.value.dtype != cast.output.dtype == np.float32:
+        return here.beside(cast.output)
+    return None
+
+
 def has_bias(node: Node, product: Product) -> bool:
-    steps, _ = _channel_steps(node, product.y_order[-1], folds=False)
+    steps, _ = _channel_steps(Aligned.itself(node.output), product.channels, folds=False)
     return bool(steps)
-
-
-def _fold(
-    steps: Sequence[_ChannelStep], environment: Environment
-) -> tuple[jax.Array | None, jax.Array | None]:
-    """The steps as one scale followed by one bias."""
-    scale = bias = None
-    for step in steps:
-        operand = jnp.asarray(
-            environment.take(step.operand, shape=[math.prod(step.operand.shape)]),
-            step.operand.dtype,
-        )
-        if step.scales:
-            factor = operand if step.name == "mul" else 1 / operand
-            scale = factor if scale is None else scale * factor
-            bias = None if bias is None else bias * factor
-        else:
-            term = operand if step.name == "add" else -operand
-            bias = term if bias is None else bias + term
-    return scale, bias
 
 
 def _describe(steps: Sequence[_ChannelStep]) -> list[str]:
@@ -105,7 +123,7 @@ def _describe(steps: Sequence[_ChannelStep]) -> list[str]:
         return ["bias", "scale"]
     if all(step.scales for step in steps):
         return ["scale"]
-    is_norm = any(step.scales and element_count(step.operand.aval) > 1 for step in steps)
+    is_norm = any(step.scales and step.operand.axes for step in steps)
     return ["folded batch norm"] if is_norm else ["scale", "bias"]
 
 
@@ -116,8 +134,11 @@ class Layer(Kernel):
     product: Product
     steps: tuple[_ChannelStep, ...]
     epilogue: Epilogue
-    shape: tuple[Any, ...]  # Of the result, as the op writes it.
+    shape: tuple[Any, ...]  # Of the result, in the order in which the op writes it.
     backend: Backend
+    unrounded: Value | None = None  # The weights that are scaled, if a step scales.
+    # A factor for each example and input channel. Its axes are numbered in that order.
+    gates: Aligned | None = None
 
     @property
     def op(self) -> str:
@@ -125,7 +146,9 @@ class Layer(Kernel):
 
     @property
     def inputs(self) -> list[Value]:
-        operands = (step.operand for step in self.steps)
+        operands = [step.operand.value for step in self.steps]
+        operands += [self.unrounded] if self.unrounded else []
+        operands += [self.gates.value] if self.gates else []
         return [self.product.x, self.product.w, *operands, *self.epilogue.inputs]
 
     @property
@@ -134,7 +157,8 @@ class Layer(Kernel):
 
     @property
     def fused(self) -> list[str]:
-        return [*self.product.fused, *_describe(self.steps), *self.epilogue.fused]
+        gate = ["gate"] if self.gates else []
+        return [*gate, *self.product.fused, *_describe(self.steps), *self.epilogue.fused]
 
     @property
     def advice(self) -> str | None:
@@ -142,33 +166,83 @@ class Layer(Kernel):
 
     def run(self, environment: Environment) -> None:
         product, epilogue, order = self.product, self.epilogue, self.product.y_order
-        scale, bias = _fold(self.steps, environment)
-        weights = environment.take(product.w)
-        if scale is not None:
-            others = [axis for axis in range(weights.ndim) if axis != product.outputs_axis]
-            weights = weights * jnp.expand_dims(scale, others)
+        x = environment.take(product.x, product.x_order, product.x_shape)
+        weights, bias = self._weights_and_bias(environment)
+        shape = (*self.shape[: -product.channel_axes], product.w_shape[product.outputs_axis])
+        (x, weights), geometry = product.prepare(x, weights), product.geometry
+        if self.gates:
+            gates = environment.take(
+                self.gates.value, self.gates.order(range(len(self.gates.axes)))
+            )
+            weights, bias, geometry = _gated(gates, weights, bias, geometry)
         y = primitives.apply_filter(
             product.op,
-            *product.prepare(environment.take(product.x, product.x_order), weights),
-            None if bias is None else jnp.broadcast_to(bias, self.shape[-1:]),
-            epilogue.residual.take(environment, order, self.shape) if epilogue.residual else None,
+            x,
+            weights,
+            bias,
+            epilogue.residual.take(environment, order, shape) if epilogue.residual else None,
             epilogue.activation,
-            geometry=product.geometry,
+            geometry=geometry,
             backend=self.backend,
         )
-        epilogue.result.put(environment, y, order)
+        epilogue.result.put(environment, reshaped(y, self.shape), order)
+
+    def _weights_and_bias(self, environment: Environment) -> tuple[jax.Array, jax.Array | None]:
+        """With the steps folded into them."""
+        product, scale, bias = self.product, None, None
+        for step in self.steps:
+            operand = self._per_channel(step.operand, environment)
+            if step.scales:
+                factor = operand if step.name == "mul" else 1 / operand
+                scale = factor if scale is None else scale * factor
+                bias = None if bias is None else bias * factor
+            else:
+                term = operand if step.name == "add" else -operand
+                bias = term if bias is None else bias + term
+        weights = environment.take(self.unrounded or product.w, shape=product.w_shape)
+        if scale is not None:
+            others = [axis for axis in range(weights.ndim) if axis != product.outputs_axis]
+            weights = (weights * jnp.expand_dims(scale, others)).astype(product.w.dtype)
+        return weights, None if bias is None else bias.astype(self.epilogue.result.value.dtype)
+
+    def _per_channel(self, operand: Aligned, environment: Environment) -> jax.Array:
+        """In float32, with one entry for each of the op's channels."""
+        axes, sizes = self.product.channels, self.shape[-self.product.channel_axes :]
+        own = [
+            n if axis in operand.axes.values() else 1 for axis, n in zip(axes, sizes, strict=True)
+        ]
+        array = jnp.asarray(operand.take(environment, axes, own), operand.value.dtype)
+        return jnp.broadcast_to(array.astype(np.float32), sizes).ravel()
+
+
+def _gated(
+    gates: jax.Array, weights: jax.Array, bias: jax.Array | None, geometry: Geometry
+) -> tuple[jax.Array, jax.Array | None, Geometry]:
+    """The layer with an instance for each example, which is what ``vmap`` over weights makes."""
+    *examples, _ = gates.shape
+    inputs_axis = 1 if geometry.filter_first else weights.ndim - 2
+    others = [len(examples) + axis for axis in range(weights.ndim) if axis != inputs_axis]
+    weights = jnp.expand_dims(gates, others) * jnp.expand_dims(weights, range(len(examples)))
+    if bias is not None:
+        # Unlike `broadcast_to`, this takes the sharding of the examples too.
+        bias = jnp.expand_dims(bias, range(len(examples))) + jnp.zeros_like(gates[..., :1])
+    return weights, bias, replace(geometry, instance_axes=len(examples))
 
 
 def replace_layer(
     graph: Graph, node: Node, product: Product, backend: Backend, fuses: bool
 ) -> None:
-    folds, unfused = _folds(product.w, node.output), Aligned.itself(node.output)
-    steps, result = _channel_steps(node, product.y_order[-1], folds) if fuses else ([], unfused)
-    epilogue = Epilogue(result)
+    steps: list[_ChannelStep] = []
+    epilogue = Epilogue(Aligned.itself(node.output))
+    unrounded = _unrounded(product.w) if _is_cheap_to_scale(product.w, node.output) else None
     if fuses:
-        epilogue = epilogue.with_residual().with_activation()
-        if not folds and (scaled := arithmetic_on(epilogue.result, ["sub", "mul", "div"])):
+        steps, result = _channel_steps(epilogue.result, product.channels, unrounded is not None)
+        epilogue = Epilogue(result).with_residual().with_activation()
+        end = _widened(epilogue.result) or epilogue.result
+        if not unrounded and (scaled := arithmetic_on(end, ["sub", "mul", "div"])):
             is_by_channel = len(scaled[1].before_views().axes) == 1
             epilogue = replace(epilogue, advice=_NOT_FOLDED if is_by_channel else None)
+    if not any(step.scales for step in steps):
+        unrounded = None
     shape = permuted(node.output.shape, product.y_order)
-    graph.install(node, Layer(product, tuple(steps), epilogue, shape, backend))
+    graph.install(node, Layer(product, tuple(steps), epilogue, shape, backend, unrounded))

@@ -25,6 +25,9 @@ from jax_mkl.rewrite.layouts import (
 from jax_mkl.rewrite.patterns import single
 from jax_mkl.rewrite.patterns.activations import CLAMPS
 from jax_mkl.rewrite.patterns.epilogue import Aligned, arithmetic_on
+from jax_mkl.rewrite.patterns.norms import Norm
+from jax_mkl.rewrite.patterns.padding import Padded
+from jax_mkl.rewrite.rules import RULES
 from jax_mkl.rewrite.rules.window import Pooling, as_pooling
 
 REDUCTIONS = {
@@ -34,6 +37,7 @@ REDUCTIONS = {
 }
 _WINDOW = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
 _NAMES = {Reduction.MAX: "max_pool", Reduction.MIN: "min_pool", Reduction.SUM: "sum_pool"}
+_IDENTITIES = {Reduction.MAX: -math.inf, Reduction.MIN: math.inf}
 _SELECTORS = {Reduction.MAX: lax.ge_p, Reduction.MIN: lax.le_p}
 
 
@@ -61,6 +65,7 @@ class Pool(Kernel):
     clamp: Activation = field(default_factory=Activation)
     # Where each window's winner lies, if the program holds the gradient too.
     workspace: Value | None = None
+    pads: bool = False  # Whether it has taken over a `pad`.
 
     @property
     def op(self) -> str:
@@ -76,7 +81,7 @@ class Pool(Kernel):
 
     @property
     def fused(self) -> list[str]:
-        return [str(self.clamp)] * bool(self.clamp)
+        return ["padding"] * self.pads + [str(self.clamp)] * bool(self.clamp)
 
     def run(self, environment: Environment) -> None:
         x = self.pooling.prepare(self.source.take(environment, self.order, self.shape))
@@ -141,7 +146,9 @@ def _replace_reduction(graph: Graph, node: Node, backend: Backend, fuses: bool) 
     if not gradients:
         if fuses:
             is_sum = pool.reduction == Reduction.SUM
-            pool = _with_division(pool, node) if is_sum else _with_clamp(pool)
+            pool = _with_division(pool, node) if is_sum else pool
+            pool = _with_padding(pool, node)
+            pool = pool if is_sum else _with_clamp(pool)
         graph.install(node, pool)
         return
     shape = pooling.shape(pooling.at.output_shape)
@@ -169,6 +176,50 @@ def _is_gradient(user: Node, node: Node) -> bool:
         and all(user.params[name] == node.params[name] for name in _WINDOW[:3])
         and all(step == 1 for name in _WINDOW[3:] for step in node.params[name])
     )
+
+
+def _with_padding(pool: Pool, node: Node) -> Pool:
+    """With the earliest ``pad`` that the pool's own padding can stand for."""
+    own = node.params["padding"]
+    if pool.reduction == Reduction.MEAN:
+        return pool  # It counts the zeros of a `pad`, and would not count its own.
+    for x in Padded.itself(node.inputs[0], own).readings():
+        window = {name: permuted(node.params[name], pool.order) for name in _WINDOW}
+        window["padding"] = permuted(x.sides, pool.order)
+        aval = permuted_type(x.aval, pool.order)
+        answer = RULES[node.eqn.primitive](
+            aval, backend=pool.backend, differentiated=True, **window
+        )
+        if isinstance(answer, Declined) or max(x.dilation) > 1:
+            continue
+        pooling = as_pooling(aval, **window)
+        assert not isinstance(pooling, Declined)
+        # The same axes must be pooled, or the kernel would work on another layout.
+        is_alike = (pooling.order, pooling.at.layout) == (
+            pool.pooling.order,
+            pool.pooling.at.layout,
+        )
+        if is_alike and _every_window_has_input(pooling.at.window) and _is_neutral(x, pool):
+            return replace(pool, source=x.source, pooling=pooling, shape=aval.shape, pads=True)
+    return pool
+
+
+def _is_neutral(x: Padded, pool: Pool) -> bool:
+    """Whether the fill changes neither a value nor a derivative, in windows that have input.
+
+    After a ReLU, a zero wins only where all is zero, and there the ReLU passes no derivative.
+    """
+    if x.fill == _IDENTITIES.get(pool.reduction, 0):
+        return True
+    return x.fill == 0 and pool.reduction == Reduction.MAX and _is_rectified(x.source)
+
+
+def _is_rectified(x: Aligned) -> bool:
+    value = x.before_views().value
+    if (node := value.producer) and isinstance(node.kernel, Norm):
+        epilogue = node.kernel.epilogue
+        return epilogue.result.value is value and epilogue.activation.low == 0
+    return node is not None and node.name in CLAMPS
 
 
 def _with_clamp(pool: Pool) -> Pool:

@@ -85,6 +85,8 @@ def product_name(node: Node) -> str:
         return "resize"
     if batch:
         return "batched_matmul"
+    if node.kernel and len(node.inputs[1].shape) > 2:
+        return "dense"  # Its weights have an axis for the heads.
     matrices = [value for value in node.inputs[:2] if len(value.shape) == 2]
     is_layer = len(contracted) == 1 and matrices and not any(map(_is_fixed, matrices))
     return "dense" if is_layer else "matmul"

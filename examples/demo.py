@@ -1,6 +1,6 @@
 """Train a small CNN on handwritten digits, then time a ResNet's first max-pool against stock JAX.
 
-Needs Optax, and scikit-learn for its images.
+All of it is stock JAX but for `jax_mkl.enable()`. Needs Optax, and scikit-learn for its images.
 """
 
 import statistics
@@ -21,6 +21,7 @@ import jax_mkl
 EPOCHS = 12
 BATCH = 32
 OPTIMIZER = optax.adam(3e-3)
+CHANNELS_LAST = ("NHWC", "HWIO", "NHWC")
 
 Parameters = list[tuple[Array, Array]]  # each layer's weights and bias
 
@@ -32,13 +33,18 @@ def initial_parameters() -> Parameters:
     return [(he_normal(k, s), jnp.zeros(s[-1])) for k, s in zip(keys, shapes, strict=True)]
 
 
+def max_pool(x: Array, size: int, padding: int = 0) -> Array:
+    sides = ((0, 0), (padding, padding), (padding, padding), (0, 0))
+    return lax.reduce_window(x, -jnp.inf, lax.max, (1, size, size, 1), (1, 2, 2, 1), sides)
+
+
 def network(parameters: Parameters, x: Array) -> Array:
-    """Logits of 8x8x1 images: twice convolution, norm, max-pool and ReLU, then a dense layer."""
+    """Logits of 8x8x1 images: twice convolution, layer norm, ReLU and pool, then a dense layer."""
     *convolutions, (dense_w, dense_b) = parameters
     for w, b in convolutions:
-        x = jax_mkl.group_norm(jax_mkl.conv(x, w, b), 8)
-        x = jax_mkl.max_pool(x, 2, strides=2, activation="relu")
-    return jax_mkl.dense(x.reshape(len(x), -1), dense_w, dense_b)
+        x = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=CHANNELS_LAST) + b
+        x = max_pool(jax.nn.relu(jax.nn.standardize(x)), 2)
+    return x.reshape(len(x), -1) @ dense_w + dense_b
 
 
 def cross_entropy(parameters: Parameters, images: Array, labels: Array) -> Array:
@@ -78,13 +84,10 @@ def train() -> None:
     print(f"Accuracy on {len(held_out_labels)} held-out digits: {accuracy:.1%}")
 
 
-def with_gradient(pool: Callable[[Array], Array]) -> Callable[[Array, Array], Any]:
-    @jax.jit
-    def output_and_gradient(x: Array, dy: Array) -> tuple[Array, Array]:
-        y, pullback = jax.vjp(pool, x)
-        return y, pullback(dy)[0]
-
-    return output_and_gradient
+@jax.jit
+def pool_with_gradient(x: Array, dy: Array) -> tuple[Array, Array]:
+    y, pullback = jax.vjp(lambda x: max_pool(x, 3, padding=1), x)
+    return y, pullback(dy)[0]
 
 
 def median_milliseconds(function: Callable[..., Any], *arguments: Array) -> float:
@@ -101,11 +104,9 @@ def compare_with_stock_jax() -> None:
     rng = np.random.default_rng(0)
     x = jnp.array(rng.standard_normal((32, 112, 112, 64), np.float32))
     dy = jnp.array(rng.standard_normal((32, 56, 56, 64), np.float32))
-    padding = ((0, 0), (1, 1), (1, 1), (0, 0))
-    stock = with_gradient(
-        lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
-    )
-    ours = with_gradient(lambda x: jax_mkl.max_pool(x, 3, strides=2, padding=1))
+    ours = pool_with_gradient.lower(x, dy).compile()
+    jax_mkl.disable()
+    stock = pool_with_gradient.lower(x, dy).compile()
 
     (y, dx), (stock_y, stock_dx) = ours(x, dy), stock(x, dy)
     np.testing.assert_array_equal(y, stock_y)
@@ -120,5 +121,6 @@ def compare_with_stock_jax() -> None:
 
 
 if __name__ == "__main__":
+    jax_mkl.enable()
     train()
     compare_with_stock_jax()

@@ -14,13 +14,14 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_mkl
 
 BATCH = 128
 LEARNING_RATE = 0.1
+CHANNELS_LAST = ("NHWC", "HWIO", "NHWC")
 
 
 def initial_weights() -> list[np.ndarray]:
@@ -31,10 +32,11 @@ def initial_weights() -> list[np.ndarray]:
 
 def loss(weights: list[Array], x: Array, labels: Array) -> Array:
     for w in weights[:-1]:
+        x = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=CHANNELS_LAST)
         # Batch norm's statistics are those of all processes' images.
-        x, _, _ = jax_mkl.batch_norm(jax_mkl.conv(x, w), activation="relu")
-        x = jax_mkl.max_pool(x, 2, strides=2)
-    logits = jax_mkl.dense(x.mean((1, 2)), weights[-1])
+        x = jax.nn.relu(jax.nn.standardize(x, (0, 1, 2)))
+        x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+    logits = x.mean((1, 2)) @ weights[-1]
     return -jnp.mean(jnp.sum(jax.nn.log_softmax(logits) * labels, axis=1))
 
 
@@ -98,4 +100,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    jax_mkl.enable()
     main()

@@ -1,4 +1,4 @@
-"""A pretrained ResNet-18 in stock Flax gives the same logits under `accelerate`, sooner.
+"""A pretrained ResNet-18 in stock Flax gives the same logits after `enable()`, sooner.
 
     pip install ".[examples]"
     python examples/resnet18.py
@@ -85,9 +85,10 @@ def main():
     model, variables, images = ResNet18(), load_variables(), load_images()
     print(jax_mkl.explain(model.apply, variables, images), end="\n\n")
     stock = measure("stock", model.apply, variables, images)
-    accelerated = measure("accelerated", jax_mkl.accelerate(model.apply), variables, images)
-    print(f"The logits differ by at most {np.abs(accelerated - stock).max():.1e}.")
-    np.testing.assert_allclose(accelerated, stock, rtol=0, atol=1e-3)
+    jax_mkl.enable()
+    enabled = measure("enabled", model.apply, variables, images)
+    print(f"The logits differ by at most {np.abs(enabled - stock).max():.1e}.")
+    np.testing.assert_allclose(enabled, stock, rtol=0, atol=1e-3)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from tests.support import run_python
 
 def losses(processes):
     arguments = ("examples/distributed.py", "--processes", str(processes), "--steps", "6")
-    printed = run_python(*arguments, JAX_MKL_BACKEND="onednn")
+    printed = run_python(*arguments, JAX_MKL_BACKEND="onednn", ONEDNN_VERBOSE="1")
+    assert ",exec,cpu,convolution," in printed
     return [float(value) for value in re.findall(r"loss (\S+)", printed)]
 
 

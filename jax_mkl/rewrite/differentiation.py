@@ -53,10 +53,7 @@ def self_test() -> None:
 def _differentiate(
     stock: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    chosen = options.of_accelerate() or (hooks.may_default_to_cpu() and options.process.enabled)
-    # A derivative rule may itself differentiate, on behalf of an equation that is settled.
-    is_final = options.is_lowering.get() or labels.is_settled(source_info_util.current_name_stack())
-    if not chosen or is_final:
+    if not (chosen := options.in_force()):
         return stock(function, *args, **kwargs)
     rewriter = Rewriter(current_backend(), winograd=chosen.winograd)
     call = _call_staged if hooks.staging_trace() else _call_eagerly

@@ -18,17 +18,10 @@ class Holders:
         self._found: list[Any] | None = None
 
     def replace(self, old: Any, new: Any) -> None:
-        """``old`` is one of the items. A tuple that holds it is itself replaced."""
+        """``old`` is one of the items. No closure here may hold it, or that would be found too."""
         if self._found is None:
             self._found = self._find()
-        for index in range(len(self._found)):
-            holder = self._found[index]
-            if not isinstance(holder, tuple):
-                _write_all(holder, old, new)
-            elif any(item is old for item in holder):
-                parts = [new if item is old else item for item in holder]
-                self._found[index] = rebuilt = tuple.__new__(type(holder), parts)
-                self.replace(holder, rebuilt)
+        _replace_in(self._found, old, new)
 
     def _find(self) -> list[Any]:
         found: dict[int, Any] = {}
@@ -42,6 +35,17 @@ class Holders:
             if not wanted:
                 break
         return list(found.values())
+
+
+def _replace_in(holders: list[Any], old: Any, new: Any) -> None:
+    """A tuple is itself replaced."""
+    for index, holder in enumerate(holders):
+        if not isinstance(holder, tuple):
+            _write_all(holder, old, new)
+        elif any(item is old for item in holder):
+            parts = [new if item is old else item for item in holder]
+            holders[index] = tuple.__new__(type(holder), parts)
+            _replace_in(holders, holder, holders[index])
 
 
 def _write_all(holder: Any, old: Any, new: Any) -> None:

@@ -28,8 +28,11 @@ _witness: ContextVar[list[Any] | None] = ContextVar("witness", default=None)
 
 
 def find_hooks() -> Iterator[Hook]:
-    namespace, name = hooks.lowering_site()
-    yield Hook.replacing(namespace, name, functools.partial(_lower, namespace[name]))
+    for (namespace, name), ours in [
+        (hooks.lowering_site(), _lower),
+        (hooks.expansion_site(), _expand),
+    ]:
+        yield Hook.replacing(namespace, name, functools.partial(ours, namespace[name]))
 
 
 def self_test() -> None:
@@ -61,6 +64,27 @@ def _lower(stock: Callable[..., Any], name: str, program: Any, /, *args: Any, **
         return safety.rewritten_or_stock(name, rewritten, lambda: lower(_on_xla(program, False)))
     finally:
         options.is_lowering.reset(token)
+
+
+def _expand(stock: Callable[..., Any], program: Any, /, *args: Any, **kw: Any) -> Any:
+    """A program in JAX's new forms must be rewritten while it still has them."""
+    chosen = options.in_force()
+    if chosen and program.is_high:
+        program = _before_expansion(program, Rewriter(DEFAULT_BACKEND, winograd=chosen.winograd))
+    token = options.is_lowering.set(True)
+    try:
+        return stock(program, *args, **kw)
+    finally:
+        options.is_lowering.reset(token)
+
+
+def _before_expansion(program: Any, rewriter: Rewriter) -> Any:
+    jaxpr, _ = compat.split_program(program)
+
+    def rewritten() -> Any:
+        return calls.rewritten(program, rewriter) if rewriter.changes(jaxpr) else program
+
+    return safety.rewritten_or_stock(jaxpr.debug_info.func_name, rewritten, lambda: program)
 
 
 def _improved(program: Any) -> Any:

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from typing import cast
 
 import jax
+from jax.extend import source_info_util
+
+from jax_mkl.core.compat import hooks
+from jax_mkl.rewrite import labels
 
 
 @dataclass(frozen=True)
@@ -34,5 +38,11 @@ def accelerating(options: Options) -> AbstractContextManager[None]:
     return cast(AbstractContextManager[None], _accelerated(options))
 
 
-def of_accelerate() -> Options | None:
-    return cast(Options | None, _accelerated.value)
+def in_force() -> Options | None:
+    """For what is traced at this moment, before its platform is known. None leaves it alone."""
+    # A derivative rule may itself differentiate, on behalf of an equation that is settled.
+    if is_lowering.get() or labels.is_settled(source_info_util.current_name_stack()):
+        return None
+    if accelerated := _accelerated.value:
+        return cast(Options, accelerated)
+    return process.enabled if process.enabled and hooks.may_default_to_cpu() else None

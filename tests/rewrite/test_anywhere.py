@@ -254,7 +254,7 @@ def test_other_platforms_and_export():
         exported = jax_mkl.export(step)(W, any_batch)
         with jax_mkl.backend("xla"):
             plain = jax.export.export(step, platforms=("cpu", "tpu"))(W, X)
-    assert "@jax_mkl_norm" in exported.mlir_module()
+    assert "@jax_mkl_conv" in exported.mlir_module()
     assert_close(exported.call(W, X), expected)
     assert_close(plain.call(W, X), expected)
 
@@ -288,7 +288,7 @@ def test_the_last_options_hold():
 
     def found(function):
         text = function.lower(w, x).as_text()
-        return "@jax_mkl_norm" in text, bool(re.search(r"method = [^,]*[34]", text))
+        return "@jax_mkl_norm" in text, bool(re.search(r"method = dense<[34]>", text))
 
     with enabled():
         for fuse, winograd in [(True, True), (False, True), (False, False), (True, False)]:

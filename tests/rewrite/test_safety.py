@@ -85,7 +85,7 @@ def test_nothing_to_match_compiles_as_before(program):
             return program(*args)
 
         text = jax.jit(counted).lower(normal(8, 8), normal(4, 8)).compile().as_text()
-        return re.sub(r" stack_frame_id=\d+", "", text[text.index("\n%") :])
+        return re.sub(r" stack_frame_id=\d+|(?<=param)\.\d+", "", text[text.index("\n%") :])
 
     before = optimised()
     with enabled():
@@ -135,8 +135,11 @@ def test_a_failed_rewrite_runs_as_stock(monkeypatch, fault, derivative):
 
 
 def test_an_op_that_the_user_called_still_raises():
-    with enabled(), pytest.raises(ValueError, match="has no custom call"):
-        run(jax.grad(lambda w: loss(w, X) + jax_mkl.conv(X * 1j, w * 1j).real.sum()), W)
+    def function(w):
+        return loss(w, X) + jax_mkl.conv(X.astype("float64"), w.astype("float64")).sum()
+
+    with jax.enable_x64(), enabled(), pytest.raises(ValueError, match="has no custom call"):
+        run(jax.grad(function), W)
 
 
 @pytest.mark.parametrize("site", ["differentiation_sites", "lowering_site"])

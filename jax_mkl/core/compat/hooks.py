@@ -34,6 +34,14 @@ def lowering_site() -> Site:
     return _site("jax._src.interpreters.mlir", "lower_jaxpr_to_module")
 
 
+def expansion_site() -> Site:
+    """Takes a closed jaxpr, and inlines the operations that ``jax_custom_jvp3`` and its like make.
+
+    That comes before lowering, and leaves no sign of a custom derivative such as a ReLU's.
+    """
+    return _site("jax._src.interpreters.partial_eval", "lower_jaxpr")
+
+
 def lower_without_devices(program: Any) -> str:
     """For the CPU, through that site. ``jit`` would start JAX's devices, so it is only read."""
     spec = late("jax._src.interpreters.pxla", "__spec__")

@@ -48,7 +48,7 @@ class Rewriter:
 
     def changes(self, jaxpr: Any) -> bool:
         """Whether anything in it is replaced."""
-        return _has_candidates(jaxpr) and _changes(jaxpr, self)
+        return _has_candidates(jaxpr) and _verdict(jaxpr, self).is_changed
 
     def run(self, jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:
         """``arrays`` are the constants and then the arguments."""
@@ -62,8 +62,9 @@ class Rewriter:
             return [environment.take(value) for value in graph.outputs]
 
         def rewritten() -> list[Any] | None:
-            if not (_has_candidates(jaxpr) and self._is_changed(graph := self._match(jaxpr))):
+            if not self.changes(jaxpr):
                 return None
+            graph = _verdict(jaxpr, self).take_graph() or self._match(jaxpr)
             if jaxpr.effects:  # A failure halfway must not leave some of them to happen twice.
                 compat.trace(lambda: with_kernels(graph, *arrays) and [], [])
             return with_kernels(graph, *arrays)
@@ -99,9 +100,6 @@ class Rewriter:
             graph.offers = partial(_is_offered, backend)
             patterns.apply(graph, backend, self.fuses, Winograd.of(self.winograd, backend))
         return graph
-
-    def _is_changed(self, graph: Graph) -> bool:
-        return any(node.kernel or self._enters(node) for node in graph)
 
     def _enters(self, node: Node) -> bool:
         programs = () if node.is_settled else calls.programs_in(node.name, node.params)
@@ -185,9 +183,22 @@ def _has_candidates(jaxpr: Any) -> bool:
     )
 
 
+@dataclass
+class _Verdict:
+    is_changed: bool
+    # Matching is slow and its graph is large, so that is kept only until it is first evaluated.
+    graph: Graph | None
+
+    def take_graph(self) -> Graph | None:
+        graph, self.graph = self.graph, None
+        return graph
+
+
 @compat.cache_while_alive
-def _changes(jaxpr: Any, rewriter: Rewriter) -> bool:
-    return rewriter._is_changed(rewriter._match(jaxpr))
+def _verdict(jaxpr: Any, rewriter: Rewriter) -> _Verdict:
+    graph = rewriter._match(jaxpr)
+    is_changed = any(node.kernel or rewriter._enters(node) for node in graph)
+    return _Verdict(is_changed, graph if is_changed else None)
 
 
 def _is_worth_inlining(jaxpr: Any) -> bool:

@@ -35,7 +35,7 @@ _MOST_ELEMENTS = 2.5e6
 
 def draw(random: np.random.Generator, scale: float) -> Case:
     """``scale`` shrinks the largest problems."""
-    problem = _draw_problem(random, scale)
+    problem = draw_problem(random, scale)
     activation = pick(random, [None] * 8 + list(ACTIVATIONS))
     if chance(random, 0.75):
         return EveryMethod(problem, chance(random, 0.25), chance(random, 0.5), activation)
@@ -44,7 +44,7 @@ def draw(random: np.random.Generator, scale: float) -> Case:
     return Packed(replace(problem, dtype=pick(random, ("float32", "int8", "uint8"))))
 
 
-def _draw_problem(random: np.random.Generator, scale: float) -> Convolution:
+def draw_problem(random: np.random.Generator, scale: float) -> Convolution:
     channels = draws.THIN_CHANNELS if chance(random, 0.25) else draws.CHANNELS
     inputs, outputs, groups = pick(random, channels), pick(random, channels), 1
     if chance(random, 0.15):
@@ -69,6 +69,14 @@ def _draw_problem(random: np.random.Generator, scale: float) -> Convolution:
     # Only large problems are shared among many threads.
     most = min(int(fitting * scale), 512)
     return replace(one, batch=min(most, pick(random, (1, 2, 3, 5, most, most // 3 + 1))))
+
+
+def ways_for(problem: Convolution) -> list[str]:
+    """The keys of ``KERNELS``, without those that could only repeat the direct kernel."""
+    thin = problem.groups > 1 and max(problem.inputs, problem.outputs) <= 16
+    tiled = problem.window[-2:] == (3, 3) and problem.groups == 1
+    fits = {"depthwise": thin, "winograd": tiled, "row_scatter": len(problem.window) > 1}
+    return [way for way in KERNELS if fits.get(way, True)]
 
 
 @dataclass(frozen=True)
@@ -120,7 +128,7 @@ class EveryMethod:
             **({"dbias": it.dbias} if self.bias else {}),
         }
 
-        ways = self._ways()
+        ways = ways_for(self.problem)
 
         def every_method(*operands: jax.Array) -> dict[str, jax.Array]:
             return {
@@ -131,14 +139,6 @@ class EveryMethod:
 
         named = {f"{name} by {way}": value for way in ways for name, value in expected.items()}
         return Experiment(every_method, [it.x, it.w, it.dy, it.bias], named, {0: 0, 2: 0})
-
-    def _ways(self) -> list[str]:
-        """Without those that could only repeat the direct kernel."""
-        problem = self.problem
-        thin = problem.groups > 1 and max(problem.inputs, problem.outputs) <= 16
-        tiled = problem.window[-2:] == (3, 3) and problem.groups == 1
-        fits = {"depthwise": thin, "winograd": tiled, "row_scatter": len(problem.window) > 1}
-        return [way for way in KERNELS if fits.get(way, True)]
 
     def _directions(
         self, way: str, x: jax.Array, w: jax.Array, dy: jax.Array, bias: jax.Array

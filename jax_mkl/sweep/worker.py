@@ -16,12 +16,31 @@ import numpy as np
 
 from jax_mkl.core import native
 from jax_mkl.core.backend import using
-from jax_mkl.sweep import conv, norm, pool, reorder
+from jax_mkl.sweep import conv, fused, norm, pool, reorder
 from jax_mkl.sweep.experiment import Case, Experiment
 
-FAMILIES = {"conv": conv.draw, "pool": pool.draw, "norm": norm.draw, "reorder": reorder.draw}
+FAMILIES = {
+    "conv": conv.draw,
+    "pool": pool.draw,
+    "norm": norm.draw,
+    "reorder": reorder.draw,
+    "fused": fused.draw,
+}
 # Cases take turns. Convolution has the most implementations, and compiles fastest.
-_TURNS = ("conv", "conv", "pool", "conv", "conv", "reorder", "conv", "conv", "pool", "conv", "norm")
+_TURNS = (
+    "conv",
+    "conv",
+    "pool",
+    "conv",
+    "conv",
+    "reorder",
+    "conv",
+    "conv",
+    "pool",
+    "conv",
+    "norm",
+    "fused",
+)
 
 
 @dataclass(frozen=True)

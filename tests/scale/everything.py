@@ -11,6 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_mkl
+from jax_mkl.core.activation import Activation
+from jax_mkl.core.window import Window
+from jax_mkl.ops.conv import primitives as conv
+from jax_mkl.ops.conv.formulas import Epilogue
+from jax_mkl.ops.conv.fused import Stage, Stages, fused_conv
+from jax_mkl.ops.conv.geometry import Geometry
+from jax_mkl.ops.layout.concatenate import concatenate
+from jax_mkl.ops.norm import channel_passes as passes
 
 PROGRAMS = Path(__file__).parent / "programs"
 IMAGE = (6, 6, 16)
@@ -107,19 +115,58 @@ def winograd(x):
     return with_gradients(layer, x, fixed(3, 3, 16, 16) / 8, fixed(16))
 
 
+def fusion(x):
+    """The ops that a rewritten program is fused into, with each pass in each place."""
+
+    def stage(op, arity, **params):
+        return Stage.of(op, arity, channels=passes.Channels(3, 0, 1), **params)
+
+    def layer(op, **params):
+        geometry = Geometry(Window((3, 3), (1, 1), (1, 1), ((1, 1),) * 2), IMAGE[:2], 16, False)
+        return Stage.of(op, 2, geometry=geometry, **params)
+
+    w, dy, point = fixed(3, 3, 1, 16), jnp.cos(x), [x, *fixed(5, 16)]
+    affine = stage(passes.affine, 4, activation=Activation("silu"))
+    gradient = stage(passes.input_grad, 7, activation=Activation(high=0.0))
+    sums = stage(passes.grad_sums, 5, activation=Activation("silu"), keeps_g=True)
+    forward = Stages(
+        layer(conv.forward, epilogue=Epilogue()), affine, None, stage(passes.moments, 1)
+    )
+    backward = Stages(layer(conv.input_grad, epilogue=Epilogue()), gradient, None, sums)
+    filter_grad = Stages(layer(conv.filter_grad, bias=True), affine, gradient)
+    (joined,) = concatenate(dy, x, axis=3)
+    return [
+        joined,
+        *fused_conv(*point[:4], w, stages=forward),
+        *fused_conv(dy, *point, w, *point[:4], stages=backward),
+        *fused_conv(*point[:4], dy, *point, stages=filter_grad),
+        *passes.input_grad(dy, *point, joined, addend_start=8, **dict(gradient.params)),
+    ]
+
+
 FUNCTIONS = {
     f.__name__: f
-    for f in (pooling, convolution, normalisation, arrays, inference, smooth_layer, winograd)
+    for f in (
+        pooling,
+        convolution,
+        normalisation,
+        arrays,
+        inference,
+        smooth_layer,
+        winograd,
+        fusion,
+    )
 }
 
 
 # Each file's function, and the backend that it was exported under. The files that are named after
-# a function alone are older than the attribute "prefer", and lack it.
+# a function alone, but for "fusion", are older than the attribute "prefer", and lack it.
 STORED = {
     **{name: (name, "onednn") for name in FUNCTIONS},
     "convolution_on_onednn": ("convolution", "onednn"),
     "convolution_on_native": ("convolution", "native"),
     "pooling_on_native": ("pooling", "native"),
+    "fusion_on_native": ("fusion", "native"),
     "winograd_on_auto": ("winograd", "auto"),
 }
 

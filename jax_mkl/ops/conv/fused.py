@@ -32,6 +32,10 @@ class Stage:
     arity: int
     params: tuple[tuple[str, Any], ...]
 
+    @staticmethod
+    def of(op: Op, arity: int, /, **params: Any) -> "Stage":
+        return Stage(op, arity, tuple(sorted(params.items())))
+
     def __repr__(self) -> str:
         return f"{self.op.name}/{self.arity}{dict(self.params)}"
 

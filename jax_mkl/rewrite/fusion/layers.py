@@ -99,8 +99,7 @@ def _is_filter_grad(layer: Application) -> bool:
 
 
 def _stage(application: Application) -> Stage:
-    params = tuple(sorted(application.params.items()))
-    return Stage(application.op, len(application.operands), params)
+    return Stage.of(application.op, len(application.operands), **application.params)
 
 
 def _with(

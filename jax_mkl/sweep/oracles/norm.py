@@ -32,6 +32,10 @@ def wide(array: Any) -> np.ndarray:
     return np.asarray(array).astype(np.float64)
 
 
+def slope_of(activation: Any, z: np.ndarray) -> np.ndarray:
+    return (ACTIVATIONS[activation](z + 1e-5) - ACTIVATIONS[activation](z - 1e-5)) / 2e-5
+
+
 def _sum_like(values: np.ndarray, array: np.ndarray) -> np.ndarray:
     axes = tuple(axis for axis, size in enumerate(np.shape(array)) if size == 1)
     return values.sum(axes, keepdims=True)
@@ -59,8 +63,8 @@ class Norm:
         self.var = wide(given[1]) if given else (self.centred**2).mean(axes, keepdims=True)
         self.inverse = (self.var + epsilon) ** -0.5
         self.z = self.centred * self.inverse * self.scale + wide(bias) + wide(residual)
-        self.activation = ACTIVATIONS[activation]
-        self.y = self.activation(self.z)
+        self.activation = activation
+        self.y = ACTIVATIONS[activation](self.z)
 
     def cotangent(self, dtype: Any) -> np.ndarray:
         """Random, but zero where rounding could put an element on either side of a kink."""
@@ -68,8 +72,7 @@ class Norm:
         return np.asarray(np.random.default_rng(99).standard_normal(self.z.shape) * safe, dtype)
 
     def gradients(self, dy: np.ndarray, dmean: Any = 0, dvar: Any = 0) -> dict[str, np.ndarray]:
-        slope = (self.activation(self.z + 1e-5) - self.activation(self.z - 1e-5)) / 2e-5
-        g = wide(dy) * slope
+        g = wide(dy) * slope_of(self.activation, self.z)
         dx = g * self.scale * self.inverse
         dmean = dmean - dx.sum(self.axes, keepdims=True)
         dvar = dvar - (dx * self.centred).sum(self.axes, keepdims=True) * self.inverse**2 / 2

@@ -53,6 +53,11 @@ def prepare_for_accelerate() -> None:
                 _hook_programs()
 
 
+def sees_programs() -> bool:
+    """If not, no program is rewritten before it is differentiated, nor fused when it is lowered."""
+    return bool(_sees_programs)
+
+
 def _hook_programs() -> bool:
     global _sees_programs
     count = len(_installed)

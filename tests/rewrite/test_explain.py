@@ -34,6 +34,15 @@ class Residual(nn.Module):
         return nn.Dense(10)(x.mean((1, 2)))
 
 
+class Concatenating(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        for _ in range(2):
+            y = nn.relu(nn.BatchNorm(use_running_average=False)(x))
+            x = jnp.concatenate([x, nn.Conv(32, (1, 1), use_bias=False)(y)], -1)
+        return nn.BatchNorm(use_running_average=False)(x)
+
+
 class Attention(nn.Module):
     @nn.compact
     def __call__(self, x):
@@ -80,15 +89,21 @@ def family(name):
 def assert_true_to(report, instructions):
     on_xla = instructions.pop("dot_general", 0) + instructions.pop("convolution", 0)
     assert sum(family(row.op) == "product" for row in report if not row.kernel) == on_xla
-    listed = Counter(family(row.op) for row in report if row.backend != "xla")
+    with_calls = [row for row in report if row.kernel not in (None, "in the layers beside it")]
+    fused = [row for row in with_calls if re.search("norm's|on load", " ".join(row.fused))]
+    assert len(fused) == instructions["fused_conv"]
+    listed = Counter(family(row.op) for row in with_calls)
     lowered = Counter(map(family, instructions.elements()))
-    # The row of a whole batch or group norm stands for two passes.
-    two_passes = sum(row.op in ("batch_norm", "group_norm") for row in report if row.kernel)
-    assert listed + Counter(norm=two_passes) == lowered
+    # The row of a whole batch or group norm stands for the one or two passes that are not fused.
+    whole = sum(row.op in ("batch_norm", "group_norm") for row in with_calls)
+    assert 0 <= lowered.pop("norm", 0) - listed.pop("norm", 0) <= whole
+    assert listed == lowered
     assert all(bool(row.kernel) != bool(row.reason and row.remedy) for row in report)
 
 
-@pytest.mark.parametrize("model", [Residual(), Attention(), Resizing(), Looping()], ids=type)
+@pytest.mark.parametrize(
+    "model", [Residual(), Concatenating(), Attention(), Resizing(), Looping()], ids=type
+)
 def test_rows_are_the_calls_of_the_lowered_program(model):
     x = array(8, 32, 32, 32)
     variables = jax.eval_shape(model.init, jax.random.key(0), x)
@@ -105,6 +120,21 @@ def test_rows_are_the_calls_of_the_lowered_program(model):
         report = explain(explained, variables, x)
         assert any(row.kernel for row in report)
         assert_true_to(report, instructions_of(run, variables, x))
+
+
+def test_a_norm_that_the_layers_beside_it_take_over_keeps_its_row():
+    def function(x, w):
+        return conv(jax.nn.relu6(jax.nn.standardize(conv(x, w), (0, 1, 2))), -w)
+
+    arguments = array(8, 32, 32, 32), array(1, 1, 32, 32)
+    report = explain(function, *arguments)
+    assert [(row.op, row.fused) for row in report] == [
+        ("conv", ("norm's statistics",)),
+        ("batch_norm", ("relu6",)),
+        ("conv", ("norm and relu6 on load",)),
+    ]
+    assert instructions_of(accelerate(function), *arguments) == {"fused_conv": 2}
+    assert [(row.op, row.calls) for row in report.profile(1) if row.kernel] == [("conv", 1)] * 2
 
 
 def test_what_is_never_used_has_no_row():

@@ -73,6 +73,16 @@ def test_a_training_step():
     assert_close(np.divide(widths, widths[0]), np.array([k.share / kinds[0].share for k in kinds]))
 
 
+def test_the_statistics_of_each_part_of_a_concatenation_have_their_own_time():
+    def function(w, x):
+        parts = conv(x, w), jnp.sin(x), jnp.cos(x)
+        return jnp.sin(jax.nn.standardize(jnp.concatenate(parts, -1), (0, 1, 2))).sum()
+
+    calls = [row.calls for row in explain(jax.grad(function), W, X).profile(1) if "mom" in row.op]
+    assert len(calls) > 1
+    assert set(calls) == {1}
+
+
 def transposing(w, head, x):
     return jnp.cos(jnp.sin(x.T) * 2).T
 
@@ -118,6 +128,12 @@ def test_loops_and_branches():
     profile = explain(function, X, jnp.array(True)).profile(2)
     assert calls_of(profile) == {"loop": 7, "taken": 1, "not taken": 0}
     assert_adds_up(profile)
+
+
+def test_a_kernel_that_explain_does_not_list_has_a_row_all_the_same():
+    hidden = jax.custom_batching.sequential_vmap(accelerate(lambda x: conv(x, W)))
+    profile = explain(hidden, X).profile(1)
+    assert [(row.kind, row.calls) for row in profile if row.kernel] == [("conv", 1)]
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

@@ -18,6 +18,11 @@ def marking(number: int) -> AbstractContextManager[Any]:
     return jax.named_scope(f"{_PREFIX}{number}")
 
 
+def marked(eqn: Any, number: int) -> Any:
+    scopes = eqn.source_info.name_stack.extend(f"{_PREFIX}{number}")
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=scopes))
+
+
 def mark_in(scopes: str) -> int | None:
     """The innermost one."""
     numbers = _MARK.findall(scopes)

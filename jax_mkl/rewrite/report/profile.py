@@ -14,7 +14,7 @@ import jax
 from jax_mkl.core import compat
 from jax_mkl.rewrite.report import stand_ins
 from jax_mkl.rewrite.report.chart import Bar, bar_chart
-from jax_mkl.rewrite.report.program import Entry, Program
+from jax_mkl.rewrite.report.program import ABSORBED, Entry, Program
 from jax_mkl.rewrite.report.row import Row
 from jax_mkl.rewrite.report.steps import Step, steps_in
 from jax_mkl.rewrite.report.table import Table
@@ -121,7 +121,7 @@ def _profile(entries: Sequence[Entry], steps: dict[str, Step], runs: Sequence[Ru
         calls = sum(runs[0].starts[name] for name in names)
         return TimedRow(**vars(row), kind=kind, calls=calls, seconds=seconds, share=seconds / wall)
 
-    by_mark = {entry.mark: entry.row for entry in reversed(entries) if entry.mark is not None}
+    by_mark = {entry.mark: entry.row for entry in entries if entry.mark is not None}
     owned: dict[int | None, list[str]] = defaultdict(list)
     rows, rest = [], []
     for name in runs[0].starts:
@@ -130,14 +130,20 @@ def _profile(entries: Sequence[Entry], steps: dict[str, Step], runs: Sequence[Ru
         if owner and bool(step.target) == (owner.backend != "xla"):
             owned[step.mark].append(name)
         elif step.target:  # It is inside a primitive that `accelerate` does not enter.
-            row = Row(step.target, step.where, (), step.output, f"jax_mkl_{step.target}")
+            row = Row(
+                step.target,
+                step.where.rpartition("/")[0],
+                (),
+                step.output,
+                f"jax_mkl_{step.target}",
+            )
             rows.append(timed(replace(row, backend="native"), _kind(step.target), [name]))
         else:
             row = Row(re.sub(r"(\.\w+)+$", "", name), step.where, (), step.output, None)
             rest.append(timed(row, _XLA, [name]))
     for entry in entries:
         names, row = owned.pop(entry.mark, []), entry.row
-        if names or row.backend != "xla":
+        if names or (row.backend != "xla" and row.kernel != ABSORBED):
             rows.append(timed(row, _XLA if row.backend == "xla" else _kind(row.op), names))
     rows.append(replace(_total([timed(_REST, _XLA, []), *rest]), reason=_REST.reason))
     idle = max(wall - sum(row.seconds for row in rows), 0)

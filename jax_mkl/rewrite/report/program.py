@@ -8,6 +8,7 @@ row is made for each mark that the final program has.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -15,7 +16,7 @@ from jax_mkl.core import compat
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.primitive import OPS
 from jax_mkl.core.routing import Declined, Owner, Route
-from jax_mkl.rewrite import calls
+from jax_mkl.rewrite import calls, fusion, installation
 from jax_mkl.rewrite.accelerate import call_accelerated
 from jax_mkl.rewrite.graph import Node, Value
 from jax_mkl.rewrite.interpreter import Rewriter
@@ -24,10 +25,14 @@ from jax_mkl.rewrite.report import kept, marks, stand_ins
 from jax_mkl.rewrite.report.remedies import remedy_for
 from jax_mkl.rewrite.report.row import Row, row_of
 
+# In place of a kernel's name.
+ABSORBED = "in the layers beside it"
+
 
 @dataclass(frozen=True)
 class _Note:
-    row: Row | None  # None for an op of ours, which its own equation describes.
+    position: int
+    row: Row | None = None  # None for an op of ours, which its own equation describes.
     advice: str | None = None
 
 
@@ -44,9 +49,11 @@ class Program:
     # For its constants and then its inputs. Some may be `ShapeDtypeStruct`s.
     arguments: Sequence[Any] = field(repr=False)
     notes: Sequence[_Note] = field(repr=False)  # By their marks.
+    # The stock layers of which the fusion pass has left no call of their own.
+    absorbed: Sequence[Entry] = field(default=(), repr=False)
 
     def entries(self) -> list[Entry]:
-        """In the program's order, with the kernels that would be chosen at this moment."""
+        """In the order in which they were written, with the kernels that this call would get."""
         groups: dict[object, tuple[int | None, str, list[Any]]] = {}
         for eqn, scopes in _equations(self.jaxpr, None):
             mark, is_ours = marks.mark_in(str(scopes)), eqn.primitive in OPS
@@ -55,22 +62,38 @@ class Program:
                 start: Any = mark, marks.before_mark(scopes), []
                 _, _, ours = groups.setdefault(mark if is_noted else object(), start)
                 ours += [eqn] * is_ours
-        found = filter(None, starmap(self._entry, groups.values()))
+        found = [*filter(None, starmap(self._entry, groups.values())), *self.absorbed]
+        found.sort(key=lambda entry: 0 if entry.mark is None else self.notes[entry.mark].position)
         return [replace(e, row=replace(e.row, remedy=remedy_for(e.row))) for e in found]
 
     def _entry(self, mark: int | None, where: str, ours: Sequence[Any]) -> Entry | None:
-        note = _Note(None) if mark is None else self.notes[mark]
+        note = _Note(0) if mark is None else self.notes[mark]
         if note.row and note.row.reason:
             return Entry(replace(note.row, where=where), mark)
         if not ours:
             return None
         row = note.row or _own_row(ours[0], where)
+        row = replace(row, fused=(*row.fused, *_added_by_fusion(ours[0])))
         routes = list(map(route_of, ours))
         kernels = dict.fromkeys(route.kernel for route in routes if isinstance(route, Route))
         reason = next((route.reason for route in routes if isinstance(route, Declined)), None)
         kernel = ", ".join(kernels) or None
         row = replace(row, where=where, kernel=kernel, reason=reason, backend=_owner(routes))
         return Entry(row, mark, note.advice)
+
+    def fused(self) -> "Program":
+        """After the pass that every program goes through when it is lowered."""
+        if not installation.sees_programs() or (jaxpr := fusion.fuse(self.jaxpr)) is self.jaxpr:
+            return self
+        notes = list(self.notes)
+        program = Program(_marked_apart(jaxpr, notes, set()), self.arguments, notes)
+        left = {entry.mark for entry in program.entries()}
+        absorbed = [
+            replace(entry, row=replace(entry.row, kernel=ABSORBED))
+            for entry in self.entries()
+            if entry.mark is not None and entry.mark not in left and notes[entry.mark].row
+        ]
+        return replace(program, absorbed=absorbed)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An explanation can be pickled, and then has only its rows."""
@@ -94,7 +117,7 @@ def final_program(
         # XLA folds a transpose into the product before it, which then has the transpose's scopes.
         if node.name == "transpose" and node.inputs[0] in products:
             return marks.marking(products[node.inputs[0]])
-        if (note := _note(node, backend)) is None:
+        if (note := _note(len(notes), node, backend)) is None:
             return nullcontext()
         notes.append(note)
         if node.name == "dot_general":
@@ -111,22 +134,22 @@ def final_program(
     def rewrite(traced: Any, consts: list[Any]) -> None:
         stock = stand_ins.as_inputs(traced)
         avals = [var.aval for var in (*stock.constvars, *stock.invars)]
-        jaxpr, own_consts = compat.trace(lambda *arrays: rewriter.run(stock, arrays), avals)
+        jaxpr, own_consts = compat.trace(lambda *xs: rewriter.run(stock, xs), avals, final=True)
         arguments = [*own_consts, *consts, *replaced]
         found.append(Program(compat.without_dead_code(jaxpr), arguments, notes))
 
     call_accelerated(call, (), {}, rewriter, rewrite)
-    return found[0]
+    return found[0].fused()
 
 
-def _note(node: Node, backend: Backend) -> _Note | None:
+def _note(position: int, node: Node, backend: Backend) -> _Note | None:
     if kernel := node.kernel:
         op = kept.product_name(node) if kernel.op == "dense" else kernel.op
         row = row_of(op, node.inputs, node.outputs, fused=tuple(kernel.fused))
-        return _Note(row, kernel.advice)
+        return _Note(position, row, kernel.advice)
     if node.eqn.primitive in OPS:
-        return _Note(None)
-    return _Note(left) if (left := kept.kept_row(node, backend)) else None
+        return _Note(position)
+    return _Note(position, left) if (left := kept.kept_row(node, backend)) else None
 
 
 def _equations(jaxpr: Any, outer_scopes: Any) -> Iterator[tuple[Any, Any]]:
@@ -139,16 +162,45 @@ def _equations(jaxpr: Any, outer_scopes: Any) -> Iterator[tuple[Any, Any]]:
             yield from _equations(inner, scopes)
 
 
+def _marked_apart(program: Any, notes: list[_Note], seen: set[int | None]) -> Any:
+    """Where fusion has made several ops of one, each gets a mark of its own, as it has a row."""
+
+    def visit(eqn: Any) -> Any:
+        params = compat.map_programs(partial(_marked_apart, notes=notes, seen=seen), eqn.params)
+        if params is not eqn.params:
+            return eqn.replace(params=params)
+        mark = marks.mark_in(str(eqn.source_info.name_stack))
+        if eqn.primitive not in OPS or mark is None or notes[mark].row:
+            return eqn
+        if mark not in seen:
+            seen.add(mark)
+            return eqn
+        notes.append(notes[mark])
+        return marks.marked(eqn, len(notes) - 1)
+
+    return compat.map_equations(visit, program)
+
+
+def _added_by_fusion(eqn: Any) -> Iterator[str]:
+    if stages := eqn.params.get("stages"):
+        yield from stages.describe()
+    if eqn.params.get("addend_start") is not None:
+        yield "sum of gradients"
+
+
 def _own_row(eqn: Any, where: str) -> Row:
-    """For an equation that binds one of our ops."""
-    op, params = OPS[eqn.primitive].name, eqn.params
+    """For an equation that binds one of our ops. A fused layer is described as its layer."""
+    op, params, operands = OPS[eqn.primitive].name, eqn.params, eqn.invars
+    if stages := params.get("stages"):
+        op, params = stages.layer.op.name, dict(stages.layer.params)
+        operands = [operands[0], operands[stages.factor_index]]
     # A gradient has only our primitives to go by, to which a dense layer is a convolution.
     if "jvp(" in where and "geometry" in params and not params["geometry"].rank:
         op = "resize" if kept.is_in_a_resize(eqn) else op.replace("conv", "dense")
     fields = vars(params["epilogue"]) if "epilogue" in params else params
     fused = [name for name in ("bias", "residual") if fields.get(name)]
     fused += [str(fields[name]) for name in ("activation", "clamp") if fields.get(name)]
-    return row_of(op, eqn.invars, eqn.outvars, fused=tuple(fused))
+    return row_of(op, operands, eqn.outvars, fused=tuple(fused))
 
 
 def _owner(routes: Sequence[Route | Declined]) -> Owner:

@@ -70,9 +70,8 @@ class Rewriter:
             return with_kernels(graph, *arrays)
 
         if self.observer:
-            graph = self._match(jaxpr)
-            watching = replace(self, changes_layouts=self._is_changed(graph))
-            return with_kernels(graph, *arrays, rewriter=watching)
+            watching = replace(self, changes_layouts=self.changes(jaxpr))
+            return with_kernels(self._match(jaxpr), *arrays, rewriter=watching)
         results = safety.rewritten_or_stock(jaxpr.debug_info.func_name, rewritten, as_it_is)
         return as_it_is() if results is None else results
 

@@ -1,5 +1,7 @@
 """Squeeze-and-excite under `accelerate`, against stock JAX."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -172,6 +174,12 @@ def test_a_split_batch_is_not_gathered(function, kind):
     assert_close(actual, gradients(function)(X, MIX))
     assert "norm_grad_sums" in targets_in(compiled)
     assert "all-gather" not in compiled.as_text()
+
+
+def test_the_gradient_of_the_mean_is_a_bias_of_the_gated_layer():
+    ours = jax.jit(with_gradients(jax_mkl.accelerate(projected)))
+    assert "add_any" in str(ours.trace(X, MIX).jaxpr)
+    assert not re.search(r"stablehlo.add .*tensor<8x8x8x8xf32>", ours.lower(X, MIX).as_text())
 
 
 def test_by_default_a_kernel_sums_and_xla_multiplies():

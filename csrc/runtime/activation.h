@@ -10,7 +10,17 @@ namespace jax_mkl {
 // The default, a clamp to the whole line, is no activation.
 struct Activation {
   // In the order of the table in jax_mkl/core/activation.py.
-  enum class Kind { kClamp, kLeakyRelu, kElu, kGelu, kSilu, kHardSwish, kTanh, kSigmoid };
+  enum class Kind {
+    kClamp,
+    kLeakyRelu,
+    kElu,
+    kGelu,
+    kSilu,
+    kHardSwish,
+    kTanh,
+    kSigmoid,
+    kExactGelu
+  };
   static constexpr float kUnbounded = std::numeric_limits<float>::infinity();
 
   Kind kind = Kind::kClamp;

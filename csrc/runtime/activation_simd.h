@@ -71,6 +71,26 @@ constexpr float kGeluCubic = kGeluLinear * 0.044715f;
 JAX_MKL_INLINE F32 GeluGate(F32 x) { return Sigmoid(x * (kGeluCubic * (x * x) + kGeluLinear)); }
 JAX_MKL_INLINE F32 HardSigmoid(F32 x) { return Clamp(x + 3.0f, F32{}, Splat(6.0f)) * (1.0f / 6); }
 
+// The standard normal distribution at a point.
+struct Normal {
+  F32 cumulative, density;
+};
+
+// The tail beyond |x| is computed as a product, so it keeps its relative accuracy however small it
+// is. The polynomial is a least-squares fit for |x| up to 13.5, where it errs by under 3e-7.
+JAX_MKL_INLINE Normal NormalAt(F32 x) {
+  const F32 exponent = -0.5f * x * x;
+  const ExpParts parts = SplitExp(exponent);
+  const F32 bell = exponent < kExpLowest ? F32{} : parts.fraction * parts.power + parts.power;
+  const F32 t = 1.0f / (1.0f + 0.3f * (F32)((U32)x & 0x7fffffffu)), square = t * t;
+  F32 series = t * 0.03643743f - 0.16026658f;
+  series = series * square + (t * 0.21142898f - 0.058163986f);
+  series = series * square + (t * 0.13082996f + 0.09925671f);
+  series = series * square + (t * 0.12085445f + 0.119623035f);
+  const F32 tail = series * (t * bell);
+  return {x < 0.0f ? tail : 1.0f - tail, bell * 0.39894228f};
+}
+
 [[gnu::noinline, gnu::const, maybe_unused]] F32 NamedValue(Activation::Kind kind, F32 x) {
   using enum Activation::Kind;
   switch (kind) {
@@ -86,6 +106,8 @@ JAX_MKL_INLINE F32 HardSigmoid(F32 x) { return Clamp(x + 3.0f, F32{}, Splat(6.0f
       return x * HardSigmoid(x);
     case kTanh:
       return Tanh(x);
+    case kExactGelu:
+      return x * NormalAt(x).cumulative;
     default:
       return Sigmoid(x);
   }
@@ -113,6 +135,10 @@ JAX_MKL_INLINE F32 HardSigmoid(F32 x) { return Clamp(x + 3.0f, F32{}, Splat(6.0f
     case kTanh: {
       const F32 value = Tanh(x);
       return (1.0f - value) * (1.0f + value);
+    }
+    case kExactGelu: {
+      const Normal normal = NormalAt(x);
+      return normal.cumulative + x * normal.density;
     }
     default: {
       const F32 value = Sigmoid(x);

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -24,6 +25,7 @@ FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "hard_swish": jax.nn.hard_swish,
     "tanh": jnp.tanh,
     "sigmoid": jax.nn.sigmoid,
+    "exact_gelu": partial(jax.nn.gelu, approximate=False),
 }
 
 

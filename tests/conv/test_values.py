@@ -33,6 +33,7 @@ ACTIVATIONS = {
     "hard_swish": jax.nn.hard_swish,
     "tanh": jnp.tanh,
     "sigmoid": jax.nn.sigmoid,
+    "exact_gelu": partial(jax.nn.gelu, approximate=False),
 }
 
 

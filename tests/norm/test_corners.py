@@ -1,5 +1,6 @@
 """Inputs that have broken other implementations."""
 
+import math
 from functools import partial
 
 import jax
@@ -93,11 +94,29 @@ def test_activations_are_those_of_jax_nn(onednn, name):
         return jax_mkl.batch_norm(x, mean=0.0, var=1.0, epsilon=0, activation=name)[0]
 
     y, (dx,) = run(with_gradients(ours), np.ones_like(x), x)
-    stock = getattr(jax.nn, name or "identity")
+    exact_gelu = partial(jax.nn.gelu, approximate=False)
+    stock = exact_gelu if name == "exact_gelu" else getattr(jax.nn, name or "identity")
     want_y, (want_dx,) = jax.jit(with_gradients(stock))(np.ones_like(x), x)
     np.testing.assert_allclose(y, want_y, rtol=2e-6, atol=2e-6)
     np.testing.assert_allclose(y[11:13], want_y[11:13], rtol=2e-6)
     np.testing.assert_allclose(dx, want_dx, atol=1e-5)
+
+
+@pytest.mark.kernel
+def test_exact_gelu_keeps_its_relative_accuracy_in_the_tails(native):
+    x = np.linspace(-12.5, 12.5, 5001, dtype=np.float32)[:, None]
+
+    def ours(x):
+        return jax_mkl.batch_norm(x, mean=0.0, var=1.0, epsilon=0, activation="exact_gelu")[0]
+
+    y, (dx,) = run(with_gradients(ours), np.ones_like(x), x)
+    z = oracle.wide(x)
+    cumulative = np.vectorize(math.erfc)(-z / math.sqrt(2)) / 2
+    slope = z * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    # The rounding of x * x is magnified by the exponential.
+    tolerance = 6e-7 + 4e-8 * z * z
+    assert (abs(y - z * cumulative) <= tolerance * abs(z * cumulative)).all()
+    assert (abs(dx - cumulative - slope) <= tolerance * (cumulative + abs(slope))).all()
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "leaky_relu"])

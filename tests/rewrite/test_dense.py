@@ -40,6 +40,10 @@ def layer_scale(x, w, b):
     out_in_scaled=(lambda x, w, b: jnp.inner(x, w) * b, ["dense+scale"]),
     bias_on_rows=(lambda x, w, b: x @ w + b[:, None], ["dense"]),
     with_itself=(lambda x, w, b: jnp.tanh(w @ w), ["dense+tanh"]),
+    geglu=(
+        lambda x, w, b: (x @ w + b) * jax.nn.gelu(x @ w.T, approximate=False),
+        ["dense+bias", "dense+exact_gelu"],
+    ),
     in_a_loop=(lambda x, w, b: lax.fori_loop(0, 2, lambda _, x: x @ w, x), ["dense"]),
     summed_over_rows=(lambda x, w, b: lax.dot_general(x, w, (([0], [0]), ((), ()))), []),
     batched=(lambda x, w, b: jnp.einsum("bij,bjk->bik", x[None], w[None]), []),

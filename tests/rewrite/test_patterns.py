@@ -140,7 +140,10 @@ def test_mixed_precision(build, expected):
     frozen=(lambda y, x, b: stop_gradient(y) + b, "conv"),
     frozen_gate=(lambda y, x, b: y * stop_gradient(jax.nn.sigmoid(y)), "conv"),
     other_slope=(lambda y, x, b: jax.nn.leaky_relu(y, 0.2), "conv"),
-    exact_gelu=(lambda y, x, b: jax.nn.gelu(y, approximate=False), "conv"),
+    exact_gelu=(lambda y, x, b: jax.nn.gelu(y, approximate=False), "conv+exact_gelu"),
+    erf=(lambda y, x, b: y * 0.5 * (1.0 + lax.erf(y / jnp.sqrt(2.0))), "conv+exact_gelu"),
+    erf_times=(lambda y, x, b: y * (lax.erf(y * 0.5**0.5) + 1) / 2, "conv+exact_gelu"),
+    other_erf=(lambda y, x, b: y * 0.5 * (1.0 + lax.erf(y / 1.4)), "conv"),
 )
 def test_conv_epilogues(function, expected):
     assert check(lambda x, w, b: function(conv(x, w), x, b), X, W, BIAS) == [expected]

@@ -7,7 +7,9 @@ clamps, match nothing and stay with XLA.
 """
 
 import functools
-from collections.abc import Callable, Hashable
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,8 +134,26 @@ def _known_trees(dtype: Any) -> dict[Hashable, Activation]:
     known = {}
     for name in (*CLAMPS, *FUNCTIONS):
         activation = parse_activation("accelerate", name, dtype)
-        graph = Graph(_traced(CLAMPS.get(name, activation), dtype))
-        name_clamps(graph)
-        if trees := _output_trees(graph):
-            known[trees[0]] = activation
+        others = _gelus_with_erf() if name == "exact_gelu" else ()
+        for spelling in (CLAMPS.get(name, activation), *others):
+            graph = Graph(_traced(spelling, dtype))
+            name_clamps(graph)
+            if trees := _output_trees(graph):
+                known[trees[0]] = activation
     return known
+
+
+def _gelus_with_erf() -> Iterator[Callable[..., Any]]:
+    """``jax.nn`` uses ``erfc``, but models that spell the function out use ``erf``."""
+    arguments = [lambda x: x / math.sqrt(2), lambda x: x * math.sqrt(0.5)]
+    products = [
+        lambda x, gate: 0.5 * x * gate,
+        lambda x, gate: x * (0.5 * gate),
+        lambda x, gate: x * gate * 0.5,
+        lambda x, gate: x * gate / 2,
+    ]
+
+    def gelu(argument: Callable[..., Any], product: Callable[..., Any], x: Any) -> Any:
+        return product(x, 1 + jax.lax.erf(argument(x)))
+
+    return (functools.partial(gelu, *pair) for pair in itertools.product(arguments, products))

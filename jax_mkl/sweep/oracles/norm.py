@@ -1,11 +1,14 @@
 """The norms, softmax and their gradients."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 Axes = tuple[int, ...]
+
+_erfc = np.vectorize(math.erfc, [float])
 
 
 def _sigmoid(z: np.ndarray) -> np.ndarray:
@@ -24,6 +27,7 @@ ACTIVATIONS: dict[Any, Callable[[np.ndarray], np.ndarray]] = {
     "hard_swish": lambda z: z * np.clip(z + 3, 0, 6) / 6,
     "tanh": np.tanh,
     "sigmoid": _sigmoid,
+    "exact_gelu": lambda z: z / 2 * _erfc(-z / np.sqrt(2)),
 }
 _KINKS = (-3, -0.5, 0, 1, 3, 6)
 

@@ -101,4 +101,11 @@ def check(function, *args, tolerance=2e-4):
     targets = compare(accelerated, with_gradients(function), *args, tolerance=tolerance)
     rows = [row for row in jax_mkl.explain(function, *args) if row.kernel]
     assert bool(targets) == bool(rows)
-    return ["+".join([row.op, *row.fused]) for row in rows]
+    return list(map(matched, rows))
+
+
+def matched(row):
+    """An op with what was matched for it, which leaves out the passes of norms that it takes on."""
+    return "+".join(
+        [row.op, *(part for part in row.fused if not re.search("norm's|on load", part))]
+    )

@@ -28,7 +28,7 @@ from tests.support import targets_in
 
 eqx, hk, nn = library("equinox"), library("haiku"), library("flax.linen")
 
-pytestmark = pytest.mark.usefixtures("native")
+pytestmark = pytest.mark.usefixtures("native", "quick_compiles")
 
 # Every axis has the same length, so that shapes alone cannot tell a wrong axis from the right one.
 X, MIX, KEY = normal(8, 8, 8, 8), normal(8, 8), jax.random.key(0)
@@ -115,7 +115,7 @@ def flax_block():
             gates = nn.sigmoid(nn.Dense(8)(x.mean((1, 2), keepdims=True)))
             return nn.Conv(4, (1, 1))(x * gates)
 
-    return lambda v, x: Block().apply(v, x, mutable="batch_stats")[0], Block().init(KEY, X)
+    return lambda v, x: Block().apply(v, x, mutable="batch_stats")[0], jax.jit(Block().init)(KEY, X)
 
 
 def haiku_block():
@@ -125,7 +125,7 @@ def haiku_block():
         gates = jax.nn.sigmoid(hk.Linear(8)(jnp.mean(x, [1, 2])))
         return hk.Conv2D(4, 1)(gates[:, None, None, :] * x)
 
-    params, state = block.init(KEY, X)
+    params, state = jax.jit(block.init)(KEY, X)
     return lambda params, x: block.apply(params, state, None, x)[0], params
 
 

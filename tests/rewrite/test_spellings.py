@@ -16,13 +16,14 @@ from tests.rewrite.comparing import (
     check_transformed,
     compare,
     conv,
+    matched,
     normal,
     with_gradients,
 )
 
-nn, keras = library("flax.linen"), library("keras")
+keras = library("keras")
 
-pytestmark = pytest.mark.usefixtures("native")
+pytestmark = pytest.mark.usefixtures("native", "quick_compiles")
 
 X, W, BIAS = normal(4, 4, 4, 4), normal(3, 3, 4, 4), normal(4)
 RING = ((0, 0), (1, 1), (1, 1), (0, 0))
@@ -198,11 +199,11 @@ def test_keras_blocks(dtype, training):
     compare(
         transform(jax_mkl.accelerate(function)), transform(function), *args, tolerance=tolerance
     )
-    found = [" ".join([r.op, *r.fused]) for r in jax_mkl.explain(function, *args) if r.kernel]
+    found = [matched(row) for row in jax_mkl.explain(function, *args) if row.kernel]
     assert ", ".join(found) == (
-        "conv padding, batch_norm silu, channel_sum, gate, conv, batch_norm relu6, "
-        "max_pool padding, avg_pool"
+        "conv+padding, batch_norm+silu, channel_sum, gate, conv, batch_norm+relu6, "
+        "max_pool+padding, avg_pool"
         if training
-        else "conv padding folded batch norm silu, channel_sum, gate, conv folded batch norm, "
-        "max_pool padding relu6, avg_pool"
+        else "conv+padding+folded batch norm+silu, channel_sum, gate, conv+folded batch norm, "
+        "max_pool+padding+relu6, avg_pool"
     )

@@ -14,6 +14,7 @@ from jax_mkl.core import compat
 from jax_mkl.core.backend import current_backend, using
 from jax_mkl.core.compat import hooks
 from jax_mkl.core.compat.recording import Recording
+from jax_mkl.core.primitive import OPS
 from jax_mkl.rewrite import calls, labels, options, safety
 from jax_mkl.rewrite.holders import Holders
 from jax_mkl.rewrite.hook import Hook
@@ -27,6 +28,10 @@ _MENTIONS_TRACING = re.compile(r"[Tt]rac(er|ed|ing)")
 def find_hooks() -> Iterator[Hook]:
     for namespace, name in hooks.differentiation_sites():
         yield Hook.replacing(namespace, name, functools.partial(_differentiate, namespace[name]))
+    # `checkify` comes after differentiation, and must still find a NaN that a layer makes.
+    rules, check = hooks.nan_checks()
+    for primitive in OPS:
+        yield Hook.replacing(rules, primitive, functools.partial(check, primitive))
 
 
 def self_test() -> None:
@@ -108,7 +113,7 @@ def _settled(program: Any, rewriter: Rewriter) -> Any:
     jaxpr, _ = compat.split_program(program)
 
     def stock() -> Any:
-        # An empty program would come back itself, and keep its own entry in the cache alive.
+        # Of a copy, since the program itself as the result would keep its entry alive for good.
         return labels.settled(compat.program_like(program, jaxpr.replace(), program.consts))
 
     def rewritten() -> Any:

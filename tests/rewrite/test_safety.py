@@ -272,6 +272,17 @@ def test_it_may_keep_values_in_python_objects(transform):
     assert_as_stock(transform(keeps_values), W, X)
 
 
+def test_a_kept_value_with_a_tangent_has_leaked():
+    def step(w, x):
+        kept = []
+        jax.grad(lambda w: kept.append(2 * w) or loss(w, x))(w)
+        with pytest.raises(jax.errors.UnexpectedTracerError):
+            lax.neg(*kept)
+        return loss(w, x)
+
+    assert_as_stock(step, W, X)
+
+
 def test_values_that_it_kept_survive_an_error_that_is_caught():
     def step(w, x):
         state = types.SimpleNamespace()
@@ -340,10 +351,18 @@ def test_checkify_finds_the_same_errors():
             assert kernels_in(checked.lower(W, X))
             assert checked(W, X)[0].get() is None
             assert "too large" in checked(W, 100 * X)[0].get()
-        for program in (loss, jax.grad(loss)):
+        for program in (loss, jax.grad(lambda w, x: conv(x, w).sum())):
             checked = jax.jit(checkify.checkify(program, errors))
             assert checked(W, X)[0].get() is None
             assert "nan" in checked(W, poisoned)[0].get()
+
+
+def test_constant_results_are_still_tracers():
+    def step(w, x):
+        gradient, zeros = jax.grad(lambda w: (loss(w, x), jnp.asarray(W * 0)), has_aux=True)(w)
+        return zeros.at[0].set(gradient[0])
+
+    assert_as_stock(step, W, X)
 
 
 def test_refs():

@@ -1,7 +1,7 @@
 """The places in JAX that ``enable`` and ``accelerate`` hook, and what they must know there."""
 
 import importlib
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -40,6 +40,11 @@ def expansion_site() -> Site:
     That comes before lowering, and leaves no sign of a custom derivative such as a ReLU's.
     """
     return _site("jax._src.interpreters.partial_eval", "lower_jaxpr")
+
+
+def nan_checks() -> tuple[MutableMapping[Any, Any], Callable[..., Any]]:
+    """``checkify``'s rules, and the one that looks for NaN. It first takes the primitive."""
+    return late("jax._src.checkify", "error_checks"), late("jax._src.checkify", "nan_error_check")
 
 
 def lower_without_devices(program: Any) -> str:

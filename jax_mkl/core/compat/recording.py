@@ -85,6 +85,7 @@ class Recording:
         _let_go(tracers)
         self._outputs.clear()
         trace.invalidate()
+        trace._invalidated = True  # So that the first use of a tracer that has leaked raises.
 
         inputs = zip((*jaxpr.constvars, *jaxpr.invars), consts, strict=True)
         with_tangents = {var for var, value in inputs if self._has_tangent(value)}
@@ -105,8 +106,14 @@ class Recording:
 
     def result(self, outputs: Sequence[Any]) -> Any:
         """What the function returned, given the outputs of its jaxpr."""
-        each = iter(outputs)
+        each = map(self._as_tracer, outputs)
         return self._structure.unflatten(next(each) if x is None else x for x in self._leaves)
+
+    def _as_tracer(self, value: Any) -> Any:
+        """Evaluation gives a constant as a number or a NumPy array, where JAX gave a tracer."""
+        if isinstance(value, jax.core.Tracer):
+            return value
+        return self._staging.to_jaxpr_tracer(value, source_info_util.current())
 
     def _has_tangent(self, value: Any) -> bool:
         return compat.is_tracer_of(value, self._differentiating)
@@ -115,8 +122,7 @@ class Recording:
         tracer = self.held[index]
         if self._has_tangent(value):
             return  # It has leaked, and would have without us.
-        if not isinstance(value, jax.core.Tracer):
-            value = self._staging.to_jaxpr_tracer(value, source_info_util.current())
+        value = self._as_tracer(value)
         if type(value) is not type(tracer):
             replace(tracer, value)
             return

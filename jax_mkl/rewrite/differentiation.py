@@ -72,18 +72,26 @@ def _differentiate(
 
 def _call_staged(rewriter: Rewriter, function: Callable[..., Any], primals: Any) -> Any:
     recording = Recording(function)
-    holders = Holders(recording.held)
+    holders, has_returned = Holders(recording.held), False
     try:
         recording.run(*primals)
-    except Exception as error:
-        with suppress(Exception):  # What ran before the error has happened, as without us.
-            compat.evaluate(*recording.close(holders.replace))
-        if not _MENTIONS_TRACING.search(str(error)):
-            raise
-    else:
+        has_returned = True
         return recording.result(rewriter.run(*recording.close(holders.replace)))
-    # That error tells of our trace. JAX's own says which argument is at fault, or there is none.
-    return function(*primals)
+    except Exception as error:
+        if not has_returned:
+            with suppress(Exception):  # What ran before the error has happened, as without us.
+                compat.evaluate(*recording.close(holders.replace))
+        may_be_ours = has_returned or _MENTIONS_TRACING.search(str(error))
+        if isinstance(error, Warning) or not may_be_ours:
+            raise
+        first = error
+    # Without the recording, JAX either does better or says in its own words what is wrong.
+    try:
+        return function(*primals)
+    except Exception as error:
+        if type(error) is type(first):
+            raise
+    raise first  # The first call has left the function's state unfit for a second.
 
 
 def _call_eagerly(rewriter: Rewriter, function: Callable[..., Any], primals: Any) -> Any:

@@ -3,13 +3,13 @@
 import threading
 import warnings
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
 
 from jax_mkl.core import compat
 from jax_mkl.core.compat import hooks
+from jax_mkl.core.tuning import stopwatch
 from jax_mkl.rewrite import differentiation, labels, lowering, options, safety, single_ops
 from jax_mkl.rewrite.hook import Hook
 
@@ -64,9 +64,7 @@ def _hook_programs() -> bool:
     try:
         _hide_our_frames()
         _install([*labels.backend_hooks(), *differentiation.find_hooks(), *lowering.find_hooks()])
-        # A new thread is outside any trace, mesh or other context that the caller is in.
-        with ThreadPoolExecutor(1) as apart:
-            apart.submit(_self_test).result()
+        stopwatch.apart(_self_test)
     except BaseException as error:
         _remove_down_to(count)
         if not isinstance(error, Exception):
@@ -85,7 +83,7 @@ def _hook_programs() -> bool:
 
 
 def _self_test() -> None:
-    with jax.disable_jit(False), jax.no_tracing(False):
+    with jax.no_tracing(False):
         differentiation.self_test()
         lowering.self_test()
 

@@ -4,9 +4,9 @@ It rewrites what no derivative has passed through: programs without one, and the
 Then it fuses neighbouring ops of ours.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import jax
@@ -32,7 +32,7 @@ def find_hooks() -> Iterator[Hook]:
         (hooks.lowering_site(), _lower),
         (hooks.expansion_site(), _expand),
     ]:
-        yield Hook.replacing(namespace, name, functools.partial(ours, namespace[name]))
+        yield Hook.replacing(namespace, name, partial(ours, namespace[name]))
 
 
 def self_test() -> None:
@@ -91,7 +91,7 @@ def _improved(program: Any) -> Any:
     """For a program that is lowered for the CPU alone."""
     if enabled := options.process.enabled:
         rewriter = Rewriter(DEFAULT_BACKEND, winograd=enabled.winograd)
-        program = _rewritten(_entered_last(program, rewriter), rewriter)
+        program = _entered_last(rewriter, {}, True, program)
     # The hook outlives an accelerated call, which must not change the programs that come after it.
     is_wanted = enabled or labels.holds_settled(compat.split_program(program)[0])
     return fusion.fuse(program) if is_wanted else program
@@ -112,21 +112,20 @@ def _retraced(program: Any, rewriter: Rewriter) -> Any:
     return compat.program_like(program, new, consts)
 
 
-def _entered_last(program: Any, rewriter: Rewriter) -> Any:
-    # JAX lowers a program that is called twice once, if it is the same object.
-    @functools.cache
-    def enter(program: Any, rewrites: bool) -> Any:
-        program = compat.map_equations(visit, program)
-        return _rewritten(program, rewriter) if rewrites else program
+def _entered_last(rewriter: Rewriter, done: dict[Any, Any], rewrites: bool, program: Any) -> Any:
+    """``done`` keeps a program that is called twice one object, which JAX lowers once."""
 
     def visit(eqn: JaxprEqn) -> JaxprEqn:
         if eqn.primitive.name == "shard_map":  # Its programs cannot be traced outside it.
             return eqn
-        rewrites = eqn.primitive.name in _ENTERED_LAST
-        params = compat.map_programs(lambda held: enter(held, rewrites), eqn.params)
+        enter = partial(_entered_last, rewriter, done, eqn.primitive.name in _ENTERED_LAST)
+        params = compat.map_programs(enter, eqn.params)
         return eqn if params is eqn.params else eqn.replace(params=params)
 
-    return enter(program, False)
+    if (program, rewrites) not in done:
+        entered = compat.map_equations(visit, program)
+        done[program, rewrites] = _rewritten(entered, rewriter) if rewrites else entered
+    return done[program, rewrites]
 
 
 def _on_xla(program: Any, is_replacement: bool) -> Any:

@@ -185,6 +185,7 @@ MISTAKES = {
     "branch": lambda w, x: loss(w, x) if loss(w, x) > 0 else 0.0,
     "numpy": lambda w, x: np.sin(loss(w, x)),
     "size": lambda w, x: jnp.ones(x.argmax()).sum(),
+    "no derivative": lambda w, x: jax.pure_callback(np.sin, w[0, 0, 0, 0], loss(w, x)),
     "not a scalar": conv,
     "not an array": lambda w, x: (loss(w, x), "text")[1],
     "while": lambda w, x: lax.while_loop(lambda y: y < 1, lambda y: y + loss(w, x), 0.0),

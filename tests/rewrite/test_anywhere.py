@@ -76,6 +76,9 @@ DERIVATIVES = {
     "vjp, imported early": lambda f: lambda *a: vjp(f, *a)[1](1.0),
     "linearize": lambda f: lambda *a: jax.linearize(f, *a)[1](*a),
     "jvp": lambda f: lambda *a: jax.jvp(f, a, a),
+    "transposed jvp": lambda f: (
+        lambda *a: jax.linear_transpose(lambda *t: jax.jvp(f, a, t)[1], *a)(1.0)
+    ),
     "jacrev": jax.jacrev,
     "jacfwd": jax.jacfwd,
     "hessian": lambda f: lambda w, x: jax.hessian(lambda s: f(w + s[0] + s[1] * w, x))(w[0, 0, 0]),

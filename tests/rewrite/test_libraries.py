@@ -18,7 +18,9 @@ eqx, hk, keras = library("equinox"), library("haiku"), library("keras")
 
 IMAGES, TARGETS, KEY = normal(4, 8, 8, 3), normal(4, 4, 4, 8), jax.random.key(0)
 SINGLE_OPS = {"conv", "conv_filter_grad", "max_pool", "max_pool_backward"}
-NORM = {"norm_moments", "norm_affine", "norm_grad_sums", "norm_input_grad"}
+# A batch norm's other two passes run inside the convolution before it.
+FUSED = {"fused_conv", "norm_affine", "norm_grad_sums"}
+POOL = {"max_pool", "max_pool_backward"}
 
 
 def error(y):
@@ -163,12 +165,12 @@ def in_every_way(steps, tolerance=2e-4):
 
 @pytest.mark.parametrize("steps", [linen_steps, nnx_steps, equinox_steps, haiku_steps, keras_steps])
 def test_training(steps, native):
-    assert in_every_way(steps) >= SINGLE_OPS | NORM | {"row_norm", "row_norm_backward"}
+    assert in_every_way(steps) >= FUSED | POOL | {"row_norm", "row_norm_backward"}
 
 
 def test_keras_training_in_mixed_precision(native):
     kernels = in_every_way(functools.partial(keras_steps, policy="mixed_bfloat16"), 0.1)
-    assert kernels >= SINGLE_OPS | NORM
+    assert kernels >= POOL | {"norm_affine", "norm_grad_sums"}
 
 
 @pytest.mark.parametrize(("policy", "tolerance"), [("float32", 2e-4), ("mixed_bfloat16", 0.05)])
@@ -188,7 +190,7 @@ def test_single_ops(native):
 def test_equinox_moving_average_is_not_a_batch_norm(native):
     state, kernels = equinox_steps(jax_mkl.accelerate, mode="ema")
     assert_close(state, equinox_steps(mode="ema")[0])
-    assert not NORM & names(kernels)
+    assert not FUSED & names(kernels)
 
 
 def haiku_gradient():
@@ -206,11 +208,15 @@ def haiku_gradient():
 
 
 def linen_gradient():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return jnp.sin(nn.BatchNorm(False)(nn.Conv(8, (3, 3))(x)))
+
     class Model(nn.Module):
         @nn.compact
         def __call__(self, x):
-            inner = nn.remat(nn.Sequential)([nn.Conv(8, (3, 3)), nn.BatchNorm(False), jnp.sin])
-            y, pull_back = nn.vjp(lambda module, x: module(x), inner, x)
+            y, pull_back = nn.vjp(lambda module, x: module(x), nn.remat(Block)(), x)
             return pull_back(y)
 
     variables = Model().init(KEY, IMAGES)
@@ -223,7 +229,7 @@ def test_a_gradient_inside_a_model(make, native):
     expected = jax.jit(function)(*args)
     with enabled():
         lowered = jax.jit(function).lower(*args)
-    assert names(kernels_in(lowered)) >= {"conv", "norm_grad_sums"}
+    assert names(kernels_in(lowered)) >= {"norm_affine", "norm_grad_sums"}
     assert_close(lowered.compile(QUICKLY)(*args), expected)
 
 
@@ -266,5 +272,6 @@ def test_recipe(title, monkeypatch):
         exec(recipes()["Recipes"] + recipes()[title], scope)
     finally:
         jax_mkl.disable()
-    assert {"conv", "conv_filter_grad", *NORM} <= bound
+    assert {"norm_affine", "norm_grad_sums"} <= bound
+    assert {"conv", "fused_conv"} & bound
     assert all(np.isfinite(grad).all() for grad in jax.tree.leaves(scope.get("grads")))

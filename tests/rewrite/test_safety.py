@@ -85,7 +85,7 @@ def test_nothing_to_match_compiles_as_before(program):
             return program(*args)
 
         text = jax.jit(counted).lower(normal(8, 8), normal(4, 8)).compile().as_text()
-        return re.sub(r" stack_frame_id=\d+|(?<=param)\.\d+", "", text[text.index("\n%") :])
+        return re.sub(r" stack_frame_id=\d+|(?<=[a-z])\.\d+", "", text[text.index("\n%") :])
 
     before = optimised()
     with enabled():
@@ -277,11 +277,10 @@ def test_a_kept_value_with_a_tangent_has_leaked():
     def step(w, x):
         kept = []
         jax.grad(lambda w: kept.append(2 * w) or loss(w, x))(w)
-        with pytest.raises(jax.errors.UnexpectedTracerError):
-            lax.neg(*kept)
-        return loss(w, x)
+        return lax.neg(*kept)
 
-    assert_as_stock(step, W, X)
+    with enabled(), pytest.raises(jax.errors.UnexpectedTracerError):
+        jax.jit(step)(W, X)
 
 
 def test_values_that_it_kept_survive_an_error_that_is_caught():

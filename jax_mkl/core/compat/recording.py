@@ -51,7 +51,10 @@ def _watching_trace() -> Any:
         return call
 
     names = [name for name in dir(staging) if name.startswith(("process_", "stage_value"))]
-    return type("Recording", (staging,), {name: watched(getattr(staging, name)) for name in names})
+    methods = {name: watched(getattr(staging, name)) for name in names}
+    # A tracer that has leaked raises when the one that it stands for would.
+    methods["is_valid"] = lambda trace: trace.parent_trace.is_valid()
+    return type("Recording", (staging,), methods)
 
 
 class Recording:
@@ -85,7 +88,6 @@ class Recording:
         _let_go(tracers)
         self._outputs.clear()
         trace.invalidate()
-        trace._invalidated = True  # So that the first use of a tracer that has leaked raises.
 
         inputs = zip((*jaxpr.constvars, *jaxpr.invars), consts, strict=True)
         with_tangents = {var for var, value in inputs if self._has_tangent(value)}

@@ -85,11 +85,11 @@ def _rewritten_params(rewriting: Rewriting, node: Node) -> dict[str, Any]:
         )
     elif node.name == "remat_opt":  # JAX runs this program instead if no residual is used.
         plain = params["fun_jaxpr_thunk"]
-        params["fun_jaxpr_thunk"] = cache(lambda: retrace(rewriting, *plain()))
+        params["fun_jaxpr_thunk"] = cache(lambda: _retrace(rewriting, *plain()))
     return params
 
 
-def retrace(
+def _retrace(
     rewriting: Rewriting, jaxpr: Any, consts: Sequence[Any], final: bool = False
 ) -> tuple[Any, list[Any]]:
     def run(*args: Any) -> list[Any]:
@@ -99,11 +99,18 @@ def retrace(
     return compat.trace(run, avals, like=jaxpr, final=final)
 
 
-# JAX's own caches go by a program's identity, so the same one must come back each time.
-@compat.cache_while_alive
-def rewritten(program: Any, rewriting: Rewriting) -> Any:
+def retraced(program: Any, rewriting: Rewriting, final: bool = False) -> Any:
+    """Its constants stay the same objects, by which JAX knows those that it passes in."""
     jaxpr, consts = compat.split_program(program)
-    return compat.program_like(program, *retrace(rewriting, jaxpr, consts))
+    new, own_consts = _retrace(rewriting, jaxpr, (), final)
+    if consts:
+        inputs, count = [*new.constvars, *new.invars], len(own_consts) + len(consts)
+        new = compat.with_inputs(new, inputs[:count], inputs[count:])
+    return compat.program_like(program, new, [*own_consts, *consts])
+
+
+# JAX's own caches go by a program's identity, so the same one must come back each time.
+rewritten = compat.cache_while_alive(retraced)
 
 
 def _rule(rewriting: Rewriting, thunk: Any) -> Any:
@@ -112,7 +119,7 @@ def _rule(rewriting: Rewriting, thunk: Any) -> Any:
     def traced(*flags: bool) -> tuple[Any, ...]:
         with rewriting.differentiating():
             jaxpr, consts, *rest = thunk.call_wrapped(*flags)
-        return *retrace(rewriting, jaxpr, consts), *rest
+        return *_retrace(rewriting, jaxpr, consts), *rest
 
     return compat.wrap_function(traced, debug_info=thunk.debug_info)
 

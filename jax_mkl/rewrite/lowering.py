@@ -24,6 +24,8 @@ from jax_mkl.rewrite.interpreter import Rewriter
 # What their programs mean to a transformation is not ours to keep right, so they wait until here.
 _ENTERED_LAST = frozenset({"custom_linear_solve", "custom_vmap_call", "linear_call"})
 
+# The jaxpr that is being lowered, and the one that JAX gave us.
+_stand_in: ContextVar[list[Any] | None] = ContextVar("stand_in", default=None)
 _witness: ContextVar[list[Any] | None] = ContextVar("witness", default=None)
 
 
@@ -31,6 +33,7 @@ def find_hooks() -> Iterator[Hook]:
     for (namespace, name), ours in [
         (hooks.lowering_site(), _lower),
         (hooks.expansion_site(), _expand),
+        (hooks.constants_site(), _list_constants),
     ]:
         yield Hook.replacing(namespace, name, partial(ours, namespace[name]))
 
@@ -50,9 +53,13 @@ def _lower(stock: Callable[..., Any], name: str, program: Any, /, *args: Any, **
 
     def rewritten() -> Any:
         improved = _improved(program)
-        if kw["num_const_args"] and improved is not program:
-            improved = hooks.with_constants_of(program, improved)
-        return lower(improved)
+        if not kw["num_const_args"]:
+            return lower(improved)
+        token = _stand_in.set([compat.split_program(each)[0] for each in (improved, program)])
+        try:
+            return lower(improved)
+        finally:
+            _stand_in.reset(token)
 
     token = options.is_lowering.set(True)
     try:
@@ -64,6 +71,12 @@ def _lower(stock: Callable[..., Any], name: str, program: Any, /, *args: Any, **
         return safety.rewritten_or_stock(name, rewritten, lambda: lower(_on_xla(program, False)))
     finally:
         options.is_lowering.reset(token)
+
+
+def _list_constants(stock: Callable[[Any], Any], jaxpr: Any) -> Any:
+    """JAX has already settled which constants it passes to the program, and in what order."""
+    ours, given = _stand_in.get() or (None, None)
+    return stock(given if jaxpr is ours else jaxpr)
 
 
 def _expand(stock: Callable[..., Any], program: Any, /, *args: Any, **kw: Any) -> Any:
@@ -103,13 +116,12 @@ def _rewritten(program: Any, rewriter: Rewriter) -> Any:
 
 
 def _retraced(program: Any, rewriter: Rewriter) -> Any:
-    jaxpr, consts = compat.split_program(program)
-    new, consts = calls.retrace(rewriter, jaxpr, consts, final=True)
+    new = calls.retraced(program, rewriter, final=True)
     # A program may be lowered under other settings than it was traced with, such as 64-bit mode.
-    for before, after in zip(jaxpr.outvars, new.outvars, strict=True):
-        if getattr(before.aval, "dtype", None) != getattr(after.aval, "dtype", None):
-            raise TypeError(f"a result would change from {before.aval} to {after.aval}")
-    return compat.program_like(program, new, consts)
+    for before, after in zip(program.out_avals, new.out_avals, strict=True):
+        if getattr(before, "dtype", None) != getattr(after, "dtype", None):
+            raise TypeError(f"a result would change from {before} to {after}")
+    return new
 
 
 def _entered_last(rewriter: Rewriter, done: dict[Any, Any], rewrites: bool, program: Any) -> Any:

@@ -75,7 +75,14 @@ def sharded_step(w, x):
     return jax.grad(jax.shard_map(body, mesh=mesh, in_specs=(P(), P("d")), out_specs=P()))(w, x)
 
 
-@pytest.mark.parametrize("program", [perceptron, adam_step, sharded_step, jax.jacfwd(perceptron)])
+def with_constants(w, x):
+    first, second = normal(8, 8, seed=1), jax.device_put(normal(4, 8, seed=1))
+    return first * jax.grad(lambda w: perceptron(w * first, x + second) * first.sum())(w) + first
+
+
+@pytest.mark.parametrize(
+    "program", [perceptron, adam_step, sharded_step, jax.jacfwd(perceptron), with_constants]
+)
 def test_nothing_to_match_compiles_as_before(program):
     calls = []
 
@@ -388,6 +395,36 @@ def test_refs():
         assert kernels_in(counting.lower(W, X))
         counting(W, X)
     assert_close(count[...], loss(W, X))
+
+
+@pytest.mark.parametrize("kind", [np.asarray, jnp.asarray])
+def test_closed_over_arrays_stay_arguments(kind):
+    first, second, third = (kind(normal(3, 3, 3, 3, seed=seed)) for seed in range(3))
+
+    def function(x):
+        y = lax.scan(lambda x, _: (conv(x, first), None), x, length=2)[0]
+        y = jax.jit(lambda y: conv(y, second))(y)
+        return loss(third, y)
+
+    def constants():
+        text = jax.jit(function).lower(X).as_text()
+        return re.search(r"@main\(.*", text)[0], len(re.findall(r"constant .*<3x3x3x3xf32>", text))
+
+    before = constants()
+    assert_as_stock(function, X)
+    assert_as_stock(jax.grad(function), X)
+    with enabled():
+        assert constants() == before
+
+
+def test_a_constant_that_a_rewrite_adds_is_written_into_the_program(monkeypatch):
+    call = jax_mkl.core.primitive.Op.__call__
+
+    def with_a_constant(*args, **kwargs):
+        return [y * np.ones(y.shape, y.dtype) for y in call(*args, **kwargs)]
+
+    monkeypatch.setattr(jax_mkl.core.primitive.Op, "__call__", with_a_constant)
+    assert_as_stock(lambda x: conv(x, W), X)
 
 
 def test_donation():

@@ -173,6 +173,12 @@ def program_like(model: Any, jaxpr: Any, consts: Sequence[Any]) -> Any:
     return type(model)(jaxpr, list(consts)) if hasattr(model, "consts") else jaxpr
 
 
+def with_inputs(jaxpr: Any, constvars: Sequence[Any], invars: Sequence[Any]) -> Any:
+    """The same inputs, divided otherwise."""
+    body = jaxpr.outvars, jaxpr.eqns, jaxpr.effects, jaxpr.debug_info, jaxpr.is_high
+    return private_core.Jaxpr(constvars, invars, *body)
+
+
 def map_programs(change: Callable[[Any], Any], value: Any) -> Any:
     """``value`` with the programs in its tuples and dictionaries changed, or itself if none is."""
     if is_program(value):

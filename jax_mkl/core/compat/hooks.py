@@ -8,9 +8,8 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, Var
 
-from jax_mkl.core.compat import current_trace, late, program_like, split_program
+from jax_mkl.core.compat import current_trace, late
 
 # A module's namespace and the name of a function in it, which JAX looks up at each call.
 Site = tuple[MutableMapping[str, Any], str]
@@ -58,16 +57,12 @@ def lower_without_devices(program: Any) -> str:
     return str(lower(program, name="probe", platforms=("cpu",), backend=None, axis_context=devices))
 
 
-def with_constants_of(model: Any, program: Any) -> Any:
-    """``program``, taking the constants that ``model`` takes as arguments, and in their order.
+def constants_site() -> Site:
+    """Takes a jaxpr, and lists the large constants that are passed to it as arguments.
 
-    That is how constants are passed under ``jax_use_simplified_jaxpr_constants``.
+    Lowering writes a constant that is not on its program's list into the program.
     """
-    hoisted = late("jax._src.core", "jaxpr_const_args")(split_program(model)[0])
-    jaxpr, consts = split_program(program)
-    constvars = [*(Var(aval) for _, aval in hoisted), *jaxpr.constvars]
-    parts = jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, jaxpr.debug_info
-    return program_like(program, Jaxpr(constvars, *parts), [*(c for c, _ in hoisted), *consts])
+    return _site("jax._src.core", "jaxpr_const_args")
 
 
 def staging_trace() -> Any:

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 def spec_of(aval: Any) -> tuple[Any, ...]:
     """The explicit mesh axes, or None, that each axis is split over."""
-    return tuple(aval.sharding.spec)
+    return tuple(aval.sharding.spec.partitions)
 
 
 def device_count(axis_context: Any) -> int:

@@ -94,6 +94,9 @@ class Rewriter:
             value.order = order
         for node in graph:
             node.is_settled = self.is_settled or labels.is_settled(node.scope)
+        # Our ops have no rules for such types, and would fail as late as in their gradient.
+        if any(compat.defers_a_sum(value.aval) for node in graph for value in node.inputs):
+            return graph
         backends = {labels.backend_of(node.scope): None for node in graph if not node.is_settled}
         for backend in [*filter(None, backends)] or [self.backend]:
             graph.offers = partial(_is_offered, backend)

@@ -138,6 +138,22 @@ def test_sharded_programs(mode):
             assert has_a_norm(three_ways(partial(step_of, derivative=derivative), *args))
 
 
+def test_a_gradient_that_is_left_unsummed_stays_with_xla():
+    mesh = jax.make_mesh((2,), ("batch",), axis_types=(AxisType.Explicit,))
+    shardings = NamedSharding(mesh, P(reduced={"batch"})), NamedSharding(mesh, P("batch"))
+    w, x = jax.device_put((normal(256, 256), normal(512, 256)), shardings)
+
+    def step(w, x):
+        gradient = jax.grad(lambda w: jnp.sum((x @ w) ** 2))(w)
+        return jax.sharding.reshard(gradient, P())
+
+    with jax.set_mesh(mesh):
+        before = jax.jit(step).lower(w, x).as_text()
+        with enabled():
+            assert jax.jit(step).lower(w, x).as_text() == before
+            assert kernels_in(jax.jit(step).lower(jax.sharding.reshard(w, P()), x))
+
+
 def test_pmap():
     def step(wrap):
         return jax.pmap(jax.grad(wrap(LOSS)), in_axes=(None, 0))

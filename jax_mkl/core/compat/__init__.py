@@ -63,6 +63,13 @@ def varying_axes(array: Any) -> frozenset[Hashable]:
     return frozenset(private_core.typeof(array).mat.varying)
 
 
+def defers_a_sum(aval: Any) -> bool:
+    """Whether it or its gradient awaits a sum across devices: it is `unreduced` or `reduced`."""
+    if not isinstance(aval, ShapedArray) or aval.sharding.mesh.empty:
+        return False
+    return any(kind.unreduced or kind.reduced for kind in (aval.sharding.spec, aval.mat))
+
+
 def result_like(
     operand: ShapedArray, shape: Sequence[Any], dtype: Any, spec: Sequence[Any] = ()
 ) -> ShapedArray:

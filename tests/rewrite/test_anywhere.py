@@ -190,6 +190,25 @@ def test_an_eager_gradient_of_a_function_that_was_jitted_before(lowered_calls):
     assert not lowered_calls
 
 
+def looped(x, w):
+    return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, block(s[1], w)), (0, x))[1]
+
+
+EAGER = {
+    "scan": jax.grad(loss_of(INSIDE["scan"])),
+    "cond": jax.grad(loss_of(lambda x, w: lax.cond(True, lambda: block(X, w), lambda: x))),
+    "while": lambda *a: jax.jvp(loss_of(looped), a, a),
+}
+
+
+@pytest.mark.parametrize("name", EAGER)
+def test_an_eager_derivative_of_control_flow(name, lowered_calls):
+    expected = EAGER[name](W, X)
+    with enabled():
+        assert_close(EAGER[name](W, X), expected)
+    assert has_a_norm(lowered_calls)
+
+
 def test_an_eager_gradient_may_branch_on_values(lowered_calls):
     def loss(w):
         y = conv(X, w)

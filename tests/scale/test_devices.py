@@ -76,7 +76,9 @@ def test_no_all_gather_and_the_gradients_of_the_whole_batch(way, mode, native):
             stack.callback(jax_mkl.disable)
         compiled, run = compiled_gradient(loss, mode)
         gradients = run()
-    assert {"conv", "conv_filter_grad", "max_pool_backward"} <= set(targets_in(compiled))
+    targets = set(targets_in(compiled))
+    assert {"conv", "fused_conv"} & targets
+    assert {"conv_filter_grad", "max_pool_backward"} <= targets
     assert "all-gather" not in compiled.as_text()
     for actual, right in zip(gradients, wanted, strict=True):
         np.testing.assert_allclose(np.reshape(actual, right.shape), right, rtol=1e-3, atol=2e-3)

@@ -62,6 +62,13 @@ def norm(x, axes=(0, 1, 2), axis_name=None):
     return centred * lax.rsqrt(mean(centred * centred) + 1e-3) * scale + bias
 
 
+def group_norm(x):
+    groups = x.reshape(*x.shape[:-1], 4, -1)
+    centred = groups - groups.mean((1, 2, 4), keepdims=True)
+    groups = centred * lax.rsqrt((centred * centred).mean((1, 2, 4), keepdims=True) + 1e-3)
+    return groups.reshape(x.shape) * jnp.sin(jnp.arange(1.0, x.shape[-1] + 1))
+
+
 def inverted_residual(weights, x, activation=jax.nn.relu6, norm=norm):
     expand, depthwise, project = weights
     y = activation(norm(conv(x, expand)))
@@ -90,11 +97,13 @@ def check(function, *args, tolerance=2e-4):
 
 
 @pytest.mark.parametrize("activation", [jax.nn.relu6, jax.nn.silu])
-@pytest.mark.parametrize("axes", [(0, 1, 2), (1, 2)], ids=["batch norm", "instance norm"])
-def test_only_the_last_norm_of_an_inverted_residual_makes_passes_of_its_own(activation, axes):
-    block = functools.partial(
-        inverted_residual, activation=activation, norm=functools.partial(norm, axes=axes)
-    )
+@pytest.mark.parametrize(
+    "norm",
+    [norm, functools.partial(norm, axes=(1, 2)), group_norm],
+    ids=["batch norm", "instance norm", "group norm"],
+)
+def test_only_the_last_norm_of_an_inverted_residual_makes_passes_of_its_own(activation, norm):
+    block = functools.partial(inverted_residual, activation=activation, norm=norm)
     assert check(step_of(block), WEIGHTS, X) == {
         "conv>moments": 1,
         "affine>conv>moments": 2,

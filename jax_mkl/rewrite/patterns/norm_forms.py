@@ -63,21 +63,28 @@ class Form:
         if activation:
             bounds = (activation.low, activation.high)
             options["activation"] = bounds if activation.is_clamp else activation.kind
+        problems = self.problems
         if self.op == "group_norm":
-            function = partial(_group_norm, self.groups, options)
+            # An axis added for the op's batch would keep the norm from fusing with its layers.
+            has_batch = bool(problems) and problems[-1] not in self.varying
+            problems = problems[:-1] if has_batch else problems
+            function = partial(_group_norm, has_batch, self.groups, options)
         else:
             names = [index.name for index in spread.over if isinstance(index, algebra.Named)]
             options["axis_name"] = tuple(sorted(names, key=repr)) or None
             has_no_batch = not is_last and self.order[len(self.problems)] in self.features
             function = partial(_batch_norm, has_no_batch, options)
-        for axis in reversed(self.problems):
+        for axis in reversed(problems):
             mapped = 0 if axis in self.varying else None
             function = jax.vmap(function, (0, mapped, mapped, 0))
         return function
 
 
-def _group_norm(groups: int, options: Any, x: jax.Array, scale: Any, bias: Any, _: Any) -> Any:
-    return (group_norm(x[None], groups, scale, bias, **options)[0],)
+def _group_norm(
+    has_batch: bool, groups: int, options: Any, x: jax.Array, scale: Any, bias: Any, _: Any
+) -> Any:
+    y = group_norm(x if has_batch else x[None], groups, scale, bias, **options)
+    return (y if has_batch else y[0],)
 
 
 def _batch_norm(

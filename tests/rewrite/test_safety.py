@@ -331,6 +331,73 @@ def test_custom_rules_may_close_over_values():
         assert_as_stock(jax.grad(function), W, X)
 
 
+def scaled_by_jvp(factor, calls):
+    function = jax.custom_jvp(lambda y, n: calls.append("function") or y * factor())
+    function.defjvp(lambda p, t: calls.append("rule") or (p[0] * factor(), t[0] * factor()))
+    return function
+
+
+def scaled_by_vjp(factor, calls):
+    function = jax.custom_vjp(lambda y, n: calls.append("function") or y * factor())
+    function.defvjp(
+        lambda y, n: calls.append("rule") or (y * factor(), (y, factor())),
+        lambda saved, g: (g * saved[1], None),
+    )
+    return function
+
+
+@pytest.mark.parametrize("scaled", [scaled_by_jvp, scaled_by_vjp])
+@pytest.mark.parametrize(
+    "inside", [lambda f: f, lambda f: jax.vmap(f, (0, None))], ids=["", "vmap"]
+)
+@pytest.mark.parametrize("order", [1, 2])
+def test_custom_rules_see_the_state_of_their_call(scaled, inside, order):
+    calls = []
+
+    def function(w, x):
+        state = Box()
+        scale = inside(scaled(lambda: state.item, calls))
+        for state.item in 2.0, jnp.abs(x).mean(), 0.5:
+            w = scale(jnp.sin(w), 1)
+        return loss(w, scale(x, 1)) + scale(lax.stop_gradient(w), 1).sum() + (w**2).sum()
+
+    def second(w, x):
+        return (jax.grad(function)(w, x) ** 2).sum()
+
+    with only([]):
+        assert_as_stock(jax.value_and_grad(function if order == 1 else second), W, X)
+    if order == 1:
+        assert calls == (["rule"] * 3 + ["function"] * 2) * 2
+
+
+def test_a_rule_that_raises_is_no_error_until_it_is_needed():
+    forbidden = jax.custom_jvp(lambda y: y)
+    forbidden.defjvp(broken)
+    with only([]):
+        assert_as_stock(jax.grad(lambda w, x: loss(w + forbidden(jnp.floor(w)), x)), W, X)
+        with enabled(), pytest.raises(ZeroDivisionError):
+            run(jax.grad(lambda w, x: loss(forbidden(w), x)), W, X)
+
+
+def test_a_custom_vjp_of_flax_draws_the_same_random_keys():
+    nn = pytest.importorskip("flax.linen")
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            def noisy(module, x):
+                return x * jax.random.normal(module.make_rng("noise"), x.shape)
+
+            forward = functools.partial(nn.vjp, noisy)
+            return noisy(self, nn.custom_vjp(noisy, forward, lambda back, g: back(g))(self, x))
+
+    def function(w, x):
+        return loss(w, Model().apply({}, conv(x, w), rngs={"noise": jax.random.key(0)}))
+
+    with only([]):
+        assert_as_stock(jax.value_and_grad(function), W, X)
+
+
 def test_debugging_prints_once_and_in_order(capsys):
     def function(w, x):
         jax.debug.print("before", ordered=True)

@@ -7,6 +7,7 @@ notes which of its tracers are still held, and hands each one its real value on 
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from jax.extend.core import Effect, JaxprEqn, Literal, Primitive, new_jaxpr_eqn
 from jax.interpreters import ad
 
 from jax_mkl.core import compat
+from jax_mkl.core.compat import custom_rules
 from jax_mkl.core.compat.hooks import staging_trace
 
 # Takes a tracer that cannot be turned into its real value, and that value.
@@ -50,11 +52,54 @@ def _watching_trace() -> Any:
 
         return call
 
+    # A rule with symbolic zeros must be told exactly which operands have tangents, so it waits. So
+    # does one that raises, since it may turn out not to be needed.
+    def custom_jvp(
+        trace: Any, primitive: Any, function: Any, rule: Any, operands: Any, /, **params: Any
+    ) -> Any:
+        can_wait = params["symbolic_zeros"] or custom_rules.is_jaxs_own(function)
+        if not can_wait and _may_have_tangents(trace, operands):
+            with suppress(Exception):
+                function, rule = custom_rules.jvp_traced_now(function, rule, operands)
+        return staging.process_custom_jvp_call(trace, primitive, function, rule, operands, **params)
+
+    def custom_vjp(trace: Any, primitive: Any, /, *args: Any, **params: Any) -> Any:
+        (function, rule, backward, operands), trees = args, params["out_trees"]
+        if not params["symbolic_zeros"] and _may_have_tangents(trace, operands):
+            with suppress(Exception):
+                function, rule = custom_rules.vjp_traced_now(function, rule, operands, trees)
+        return staging.process_custom_vjp_call(
+            trace, primitive, function, rule, backward, operands, **params
+        )
+
     names = [name for name in dir(staging) if name.startswith(("process_", "stage_value"))]
     methods = {name: watched(getattr(staging, name)) for name in names}
+    methods["process_custom_jvp_call"] = watched(custom_jvp)
+    methods["process_custom_vjp_call"] = watched(custom_vjp)
     # A tracer that has leaked raises when the one that it stands for would.
     methods["is_valid"] = lambda trace: trace.parent_trace.is_valid()
     return type("Recording", (staging,), methods)
+
+
+def _may_have_tangents(trace: Any, values: Sequence[Any]) -> bool:
+    """Whether a chain of floats with no ``stop_gradient`` leads to them from a primal."""
+    stack, seen = list(values), set()
+    while stack:
+        value = stack.pop()
+        if compat.is_tracer_of(value, trace.parent_trace):
+            return True
+        if not compat.is_tracer_of(value, trace) or id(value) in seen or not _is_float(value):
+            continue
+        seen.add(id(value))
+        if value.parent is None:
+            stack.append(trace.get_const(value))
+        elif value.parent.primitive.name != "stop_gradient":
+            stack += value.parent.in_tracers
+    return False
+
+
+def _is_float(typed: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(getattr(typed.aval, "dtype", bool), jax.numpy.inexact))
 
 
 class Recording:
@@ -165,8 +210,7 @@ def _spread_tangents(equations: Sequence[JaxprEqn], with_tangents: set[Any]) -> 
 def _keeps_tangents(eqn: JaxprEqn) -> bool:
     rule = ad.primitive_jvps.get(eqn.primitive)
     is_flat = getattr(rule, "func", None) is compat.late("jax._src.interpreters.ad", "zero_jvp")
-    dtypes = (getattr(var.aval, "dtype", bool) for var in eqn.outvars)
-    if is_flat or not all(jax.dtypes.issubdtype(dtype, jax.numpy.inexact) for dtype in dtypes):
+    if is_flat or not all(map(_is_float, eqn.outvars)):
         return False
     if compat.name_of(eqn) in ("custom_jvp_call", "custom_vjp_call"):
         return True

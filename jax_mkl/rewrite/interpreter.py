@@ -17,6 +17,8 @@ from jax_mkl.rewrite import calls, labels, layouts, options, patterns, safety
 from jax_mkl.rewrite.calls import Orders
 from jax_mkl.rewrite.graph import Graph, Node
 from jax_mkl.rewrite.layouts import Environment
+from jax_mkl.rewrite.patterns import norms
+from jax_mkl.rewrite.patterns.reader import SUMS
 from jax_mkl.rewrite.state import call_traced
 
 # jax.numpy and jax.nn wrap pieces of our patterns in `jit`. None is longer than this.
@@ -48,7 +50,11 @@ class Rewriter:
 
     def changes(self, jaxpr: Any) -> bool:
         """Whether anything in it is replaced."""
-        return _has_candidates(jaxpr) and _verdict(jaxpr, self).is_changed
+        return (
+            _has_candidates(jaxpr)
+            and _has_more_than_roots(jaxpr)
+            and _verdict(jaxpr, self).is_changed
+        )
 
     def run(self, jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:
         """``arrays`` are the constants and then the arguments."""
@@ -182,6 +188,17 @@ def _has_candidates(jaxpr: Any) -> bool:
         or any(map(_has_candidates, calls.programs_in(compat.name_of(eqn), compat.params_of(eqn))))
         for eqn in jaxpr.eqns
         if not labels.is_settled(eqn.source_info.name_stack)
+    )
+
+
+@compat.cache_while_alive
+def _has_more_than_roots(jaxpr: Any) -> bool:
+    """Without a sum they are no norm's. An optimiser has one for each array, all slow to match."""
+    return any(
+        eqn.primitive.name in SUMS
+        or (eqn.primitive.name not in norms.ANCHORS and patterns.is_anchor(eqn))
+        or any(map(_has_more_than_roots, compat.programs_among(eqn.params)))
+        for eqn in jaxpr.eqns
     )
 
 

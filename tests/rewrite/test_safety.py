@@ -100,6 +100,14 @@ def test_nothing_to_match_compiles_as_before(program):
     assert len(calls) == 2
 
 
+def test_roots_without_a_sum_are_not_searched_for_norms(monkeypatch):
+    monkeypatch.setattr(patterns, "apply", broken)
+    with enabled():  # A warning would be an error.
+        assert not run(lambda w: w / (jnp.sqrt(w**2) + 1e-8), W)[1]
+        with pytest.warns(RuntimeWarning, match="a fault of ours"):
+            run(lambda w: w / jnp.sqrt(jnp.var(w)), W)
+
+
 def test_a_loss_runs_its_python_once():
     calls = []
     assert_as_stock(jax.grad(lambda *args: calls.append(None) or loss(*args)), W, X)

@@ -206,6 +206,13 @@ KEPT = {
     "logsumexp": (jax.nn.logsumexp, [SQUARE], "logsumexp", "no kernel", "nothing"),
     "small norm": (jax.nn.standardize, [array(2, 32)], "layer_norm", "do not pay", "native"),
     "other norm": (lambda x: x / x.std(1, ddof=1)[:, None], [SQUARE], "norm", "not a", "jax_mkl's"),
+    "16-bit norm": (jax.nn.standardize, [HALF], "norm", "16 bits", "float32"),
+    "16-bit deviation": (lambda x: x / x.std(0), [HALF], "norm", "16 bits", "float32"),
+    "16-bit RMS norm": (
+        lambda x: x * lax.rsqrt((x * x).mean(1, keepdims=True) + 1e-6),
+        [HALF],
+        *("norm", "16 bits", "float32"),
+    ),
     "frozen norm": (frozen_norm, [CUBE, VECTOR, VECTOR], "batch_norm", "given", "nothing"),
     "fft": (jnp.fft.rfft2, [SQUARE], "fft", "no kernel", "nothing"),
     "sort": (jnp.sort, [SQUARE], "sort", "no kernel", "nothing"),

@@ -18,6 +18,7 @@ _LEFT_WITH_ITS_LAYER = "its layer was left to XLA, with its gradients, before th
 _NO_KERNEL = "jax_mkl has no kernel for it"
 _SOFTMAX = "a stock softmax is not replaced"
 _FROZEN_NORM = "its statistics are given and it is not folded, so XLA applies it in one pass"
+_ROUNDED_NORM = "it rounds its statistics to 16 bits, where a kernel keeps them in float32"
 _ALWAYS_HEAVY = frozenset(
     {"fft", "sort", "top_k", "approx_top_k", "ragged_dot_general"}
     | {"reduce_window", "select_and_scatter", "select_and_gather_add"}
@@ -30,6 +31,7 @@ _HEAVY_IF_LARGE = frozenset(
     | {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
 )
 _LARGE = 2**16
+_SQUARES = ("square", "integer_pow", "mul")
 _SAME_ELEMENTS = VIEWS | IDENTITIES | {"convert_element_type"}
 
 
@@ -51,6 +53,8 @@ def kept_row(node: Node, backend: Backend) -> Row | None:
         return row_of(name, node.inputs, node.outputs, reason=reason)
     if node.name in ("rsqrt", "sqrt") and (x := _normalised_by_given_spread(node)):
         return row_of("batch_norm", [x], [x], reason=_FROZEN_NORM)
+    if node.name in ("rsqrt", "sqrt") and (x := _normalised_by_rounded_spread(node)):
+        return row_of("norm", [x], [x], reason=_ROUNDED_NORM)
     if node.name in _ALWAYS_HEAVY or (node.name in _HEAVY_IF_LARGE and _moves_much(node)):
         return row_of(node.name, node.inputs, node.outputs, reason=_NO_KERNEL)
     if _hides_a_program(node):
@@ -157,6 +161,21 @@ def _normalised_by_given_spread(root: Node) -> Value | None:
                 values.append(node.output)
             elif node.output.shape in (operand.shape for operand in node.inputs):
                 return node.output
+    return None
+
+
+def _normalised_by_rounded_spread(root: Node) -> Value | None:
+    """The array, if this is a 16-bit root of a sum of its squares. No pattern reads such a cast."""
+    if root.output.dtype.itemsize != 2 or not root.output.shape:
+        return None
+    count = element_count(root.output.aval)
+    for value in _sources(root.output, lambda value: element_count(value.aval) == count):
+        if value.producer and value.producer.name in SUMS:
+            node = value.producer.inputs[0].producer
+            while node and node.name in _SAME_ELEMENTS:
+                node = node.inputs[0].producer
+            if node and node.name in _SQUARES and len(set(node.inputs)) == 1:
+                return node.inputs[0]
     return None
 
 

@@ -21,6 +21,7 @@ _BY_REASON = {
     "split across devices|sharded": "Split the first axis alone across devices.",
     "symbolic": "Give every axis but the batch a fixed size.",
     "not a batch, group": "If it is meant as one, call jax_mkl's norm of that name.",
+    "rounds its statistics": "Cast its input to float32, and its result back.",
     "inverse spread": "Call jax_mkl's norm of that name, which brings its own derivative.",
 }
 _FORCE = 'backend("native") would force a kernel, which is likely to be no faster.'

@@ -38,11 +38,20 @@ def accelerating(options: Options) -> AbstractContextManager[None]:
     return cast(AbstractContextManager[None], _accelerated(options))
 
 
+def of_this_thread() -> Options | None:
+    return cast(Options | None, _accelerated.value)
+
+
+def return_to(options: Options | None) -> None:
+    """An interrupt on the way into or out of ``accelerating`` leaves the thread inside it."""
+    _accelerated(options).__enter__()
+
+
 def in_force() -> Options | None:
     """For what is traced at this moment, before its platform is known. None leaves it alone."""
     # A derivative rule may itself differentiate, on behalf of an equation that is settled.
     if is_lowering.get() or labels.is_settled(source_info_util.current_name_stack()):
         return None
-    if accelerated := _accelerated.value:
-        return cast(Options, accelerated)
+    if accelerated := of_this_thread():
+        return accelerated
     return process.enabled if process.enabled and hooks.may_default_to_cpu() else None

@@ -22,6 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mkl.core import compat
+from jax_mkl.rewrite import options
 from jax_mkl.rewrite.reachable import Place, Reachable, is_sealed, write
 
 # Takes a jaxpr and its constants. Gives the outputs, or None if the call is to leave no mark.
@@ -91,6 +92,7 @@ class _TracedCall:
         self._roots = roots
         self._before = Reachable(roots)
         self._callers_trace = compat.current_trace()
+        self._callers_options = options.of_this_thread()
         # Flax lets an object be changed only under the trace that it was made in, which it notes.
         self._outer = self._inner = compat.trace_state()
         self._stored: list[tuple[Place, Any]] = []
@@ -141,6 +143,7 @@ class _TracedCall:
     def undo(self) -> None:
         """Put the state back as it was. To do so again changes nothing."""
         compat.return_to_trace(self._callers_trace)
+        options.return_to(self._callers_options)
         self._hand_over(self._note_changes(), self._inner, self._outer)
         for holder in (*self._changed.values(), *self._nnx_holders()):
             self._before.restore(holder)

@@ -11,6 +11,7 @@ import pytest
 
 import jax_mkl
 from jax_mkl import accelerate, explain
+from jax_mkl.rewrite import options
 from tests.libraries import library
 
 nnx = library("flax.nnx")
@@ -62,6 +63,7 @@ def states_after_interrupts(make, call, read):
             state = make()
             with pytest.raises(KeyboardInterrupt) as caught:
                 run_until((line, visit), call, state)
+            assert options.in_force() is None, "later gradients would be rewritten"
             # As in a terminal, the traceback is still alive, and so is all that it refers to.
             yield read(state), caught.traceback[-2]
 

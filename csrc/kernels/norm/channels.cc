@@ -39,10 +39,11 @@ class Parser {
     const int64_t start = call_.Int("addend_start", 0, INT32_MAX), leading = x_.rank() - 1;
     Require(addend.dtype == x_.dtype && addend.rank() == x_.rank() &&
                 std::ranges::equal(addend.dims.first(leading), x_.dims.first(leading)),
-            "the addend ", addend, " does not fit ", x_);
+            "the addend ", addend, " must be of the type and the leading axes of ", x_);
     arrays.addend_skew = addend.dims.back() - x_.dims.back();
     Require(start <= arrays.addend_skew && (arrays.addend_skew == 0 || call_.Ints("axes")[1] == 0),
-            "the addend ", addend, " does not hold the channels of ", x_, " from ", start, " on");
+            "the addend ", addend, " must be long enough for the channels of ", x_, " from ", start,
+            " on");
     if (x_.size() > 0) arrays.addend = addend.as<std::byte>() + start * SizeOf(x_.dtype);
   }
 

@@ -51,6 +51,8 @@ def _squared_operand(anchor: Node) -> Value | None:
         node = value.producer
         if node is None or len(queue) > 4 * _MOST_STEPS_TO_A_SUM or not is_readable(node):
             continue
+        if element_count(value.aval) == 1 < element_count(anchor.output.aval):
+            continue  # A sum over everything, such as a clipped gradient's norm, is not its spread.
         is_square = node.name in ("square", "integer_pow", "pow") or (
             node.name == "mul" and all(v.shape == value.shape for v in node.inputs)
         )

@@ -33,13 +33,14 @@ def transposed(x, w):
 
 
 def pad_then_pool(x):
-    x = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    x = jnp.pad(jax.nn.relu(x), [(0, 0), (1, 1), (1, 1), (0, 0)])
     return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "VALID")
 
 
-def squeeze_and_excite(x, w_squeeze, b_squeeze, w_excite, b_excite):
+def squeeze_and_excite(x, w_squeeze, b_squeeze, w_excite, b_excite, w_project):
     squeezed = jax.nn.silu(x.mean((1, 2)) @ w_squeeze + b_squeeze)
-    return x * jax.nn.sigmoid(squeezed @ w_excite + b_excite)[:, None, None, :]
+    gates = jax.nn.sigmoid(squeezed @ w_excite + b_excite)
+    return convolution(x * gates[:, None, None, :], w_project)
 
 
 def exact_gelu_mlp(x, w_up, b_up, w_down, b_down):
@@ -94,12 +95,12 @@ SUITE = Suite(
         Spelling("complex64 convolution", convolution, (8, 32, 32, 32), [(3, 3, 32, 32)], True),
         Spelling("Transposed, with lax.pad", transposed_with_pad, _MAPS, [(4, 4, 128, 64)]),
         Spelling("Transposed, with lax.conv_transpose", transposed, _MAPS, [(4, 4, 128, 64)]),
-        Spelling("Pad before a max-pool", pad_then_pool, (8, 112, 112, 64)),
+        Spelling("ReLU, pad and max-pool", pad_then_pool, (8, 112, 112, 64)),
         Spelling(
-            "Squeeze-and-excite",
+            "Squeeze-and-excite, then a 1x1 layer",
             squeeze_and_excite,
             (16, 56, 56, 144),
-            [(144, 6), (6,), (6, 144), (144,)],
+            [(144, 6), (6,), (6, 144), (144,), (1, 1, 144, 24)],
         ),
         Spelling(
             "Exact-GELU MLP", exact_gelu_mlp, _TOKENS, [(384, 1536), (1536,), (1536, 384), (384,)]

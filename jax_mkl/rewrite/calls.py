@@ -67,10 +67,7 @@ def run_call(rewriting: Rewriting, node: Node, environment: Environment) -> None
 def _rewritten_params(rewriting: Rewriting, node: Node) -> dict[str, Any]:
     params = dict(node.params)
     for key in _PROGRAMS[node.name]:
-        if type(params[key]) is tuple:
-            params[key] = tuple(rewritten(branch, rewriting) for branch in params[key])
-        else:
-            params[key] = rewritten(params[key], rewriting)
+        params[key] = compat.map_programs(lambda held: rewritten(held, rewriting), params[key])
     # The user's rules still define the derivative. Only the ops that they call are replaced.
     if compat.is_operation(node.eqn):
         params |= _python_rules(rewriting, params)

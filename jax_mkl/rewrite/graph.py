@@ -180,16 +180,14 @@ class Graph:
         return list(done)
 
     def install(self, origin: Node, kernel: Kernel) -> None:
-        """Let ``kernel`` define its own outputs. It is reported as the equation of ``origin``."""
-        self.replace(origin, kernel, kernel.inputs, kernel.outputs)
+        """Let ``kernel`` define its outputs. Whatever else is still read keeps its definition.
 
-    def replace(
-        self, origin: Node, kernel: Kernel, inputs: Sequence[Value], outputs: Sequence[Value]
-    ) -> None:
-        """Let ``kernel`` define ``outputs``. Whatever else is still read keeps its definition."""
+        It is reported as the equation of ``origin``.
+        """
+        inputs, outputs = list(kernel.inputs), list(kernel.outputs)
         former = [value.producer for value in outputs if value.producer]
         position = max(node.position for node in former)
-        node = Node("kernel", [*inputs], [*outputs], origin.eqn, origin.scope, position)
+        node = Node("kernel", inputs, outputs, origin.eqn, origin.scope, position)
         node.kernel = kernel
         self._link(node)
         self._release(former)

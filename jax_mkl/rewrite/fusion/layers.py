@@ -58,10 +58,10 @@ def take_prologues(program: Program) -> None:
         readers = list(prologue.results[0].users)
         if "addend_start" in prologue.params or len(readers) > _MOST_READERS:
             continue
-        fused = [_with_prologue(reader, prologue) for reader in readers]
-        for reader, application in zip(readers, fused, strict=True) if all(fused) else ():
-            assert application
-            application.install(program, reader)
+        fused = [layer for reader in readers if (layer := _with_prologue(reader, prologue))]
+        if len(fused) == len(readers):
+            for reader, layer in zip(readers, fused, strict=True):
+                layer.install(program, reader)
 
 
 def _with_prologue(reader: Node, prologue: Application) -> Application | None:

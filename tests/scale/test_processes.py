@@ -11,7 +11,8 @@ def losses(processes):
     arguments = ("examples/distributed.py", "--processes", str(processes), "--steps", "6")
     printed = run_python(*arguments, JAX_MKL_BACKEND="onednn", ONEDNN_VERBOSE="1")
     assert ",exec,cpu,convolution," in printed
-    return [float(value) for value in re.findall(r"loss (\S+)", printed)]
+    # The processes share one pipe, so oneDNN's log can land between a loss and its newline.
+    return [float(value) for value in re.findall(r"loss (\d+\.\d{6})", printed)]
 
 
 def test_two_processes_train_as_one_does():

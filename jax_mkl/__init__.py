@@ -33,6 +33,7 @@ from jax_mkl.ops.pool.winners import (
     max_pool_with_argmax,
     max_unpool,
 )
+from jax_mkl.ops.recurrent.api import gru, lstm
 from jax_mkl.rewrite.accelerate import accelerate
 from jax_mkl.rewrite.enable import disable, enable
 from jax_mkl.rewrite.explain import explain
@@ -60,10 +61,12 @@ __all__ = [
     "explain",
     "export",
     "group_norm",
+    "gru",
     "info",
     "keep_freed_memory",
     "l2_pool",
     "layer_norm",
+    "lstm",
     "max_pool",
     "max_pool_backward",
     "max_pool_forward",

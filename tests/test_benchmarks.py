@@ -15,7 +15,14 @@ from benchmarks import __main__ as command_line
 from benchmarks.harness import ISAS, BenchmarkError, Harness, Settings, check_equal
 from benchmarks.report import Report, speedups
 from benchmarks.suite import JAX_MKL, PYTORCH, XLA, Measurement, Suite, load_suite, suite_modules
-from benchmarks.suites import batch_scaling, compilation, convolution_sweep, models, spellings
+from benchmarks.suites import (
+    attention_memory,
+    batch_scaling,
+    compilation,
+    convolution_sweep,
+    models,
+    spellings,
+)
 from benchmarks.suites._models.counting import multiplications_by_owner
 from benchmarks.tasks import random_array
 
@@ -307,6 +314,17 @@ def test_batch_scaling_gives_each_tenfold_growth_and_the_steepest():
         "enable(), max-pool, batch 2 to 20: 13.0x the time",
         "enable(), max-pool, batch 20 to 200: 9.0x the time",
         "The steepest under enable() is max-pool, batch 2 to 20: 13.0x the time",
+    ]
+
+
+def test_attention_memory_gives_the_growth_of_each_peer_that_ran_both_lengths():
+    short, long = (row.name for row in attention_memory.SUITE.rows)
+    results = {
+        short: {peer: Measurement([1], peak_bytes=4) for peer in ("enable", "xla")},
+        long: {"enable": Measurement([1], peak_bytes=38)},
+    }
+    assert attention_memory.SUITE.notes(results) == [
+        "enable(): 9.5x the memory for 10x the length."
     ]
 
 

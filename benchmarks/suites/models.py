@@ -1,6 +1,5 @@
 """Whole networks: the loss, the gradients and the running statistics of one batch."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -220,17 +219,10 @@ class Model(_one_line.StockRow):
 
             return multiplications_by_owner(step, *arguments, self.labels)
 
-        def time_shares() -> dict[str, float]:
-            import jax_mkl
-
-            profile = jax_mkl.explain(step, *jax.device_put((*arguments, self.labels))).profile(3)
-            return {row.kind: row.share for row in profile.by_kind()}
-
         step = around_step(jax.value_and_grad(around_loss(loss), has_aux=True))
         task = jax_task(step, *arguments, self.labels)
-        return [
-            replace(task, export=export, multiplications=multiplications, time_shares=time_shares)
-        ]
+        shares = partial(_one_line.time_shares, step, *arguments, self.labels)
+        return [replace(task, export=export, multiplications=multiplications, time_shares=shares)]
 
 
 def _against_autocast(results: Results) -> Iterator[str]:
@@ -265,20 +257,8 @@ def _spreads(results: Results) -> Iterator[str]:
             )
 
 
-def _time_by_kind(results: Results) -> Iterator[str]:
-    for row, by_peer in results.items():
-        if ENABLE.name in by_peer and (shares := by_peer[ENABLE.name].time_shares):
-            totals: dict[str, float] = defaultdict(float)
-            for kind, share in shares.items():
-                # The gradients of convolutions and dense layers count with their layers.
-                totals[kind.removesuffix("_input_grad").removesuffix("_filter_grad")] += share
-            largest_first = sorted(totals.items(), key=lambda item: -item[1])
-            parts = ", ".join(f"{kind} {share:.1%}" for kind, share in largest_first)
-            yield f"{row}: the shares of the time under enable() are {parts}."
-
-
 def _notes(results: Results) -> list[str]:
-    kinds = (_spreads, _time_by_kind, _against_autocast, _shares)
+    kinds = (_spreads, _one_line.time_by_kind, _against_autocast, _shares)
     return [note for notes in kinds for note in notes(results)]
 
 

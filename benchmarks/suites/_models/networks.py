@@ -51,7 +51,7 @@ def resnet50(layers: Layers, x: Any) -> Any:
 
 
 # Expansion, channels, blocks, and the first block's stride.
-_MOBILENET_STAGES = (
+MOBILENET_STAGES = (
     (1, 16, 1, 1),
     (6, 24, 2, 2),
     (6, 32, 3, 2),
@@ -65,7 +65,7 @@ _MOBILENET_STAGES = (
 def mobilenet_v2(layers: Layers, x: Any) -> Any:
     x = _normed(layers, "stem", x, 32, 3, 2, activation="relu6")
     inputs = 32
-    for stage, (expansion, outputs, depth, first_stride) in enumerate(_MOBILENET_STAGES):
+    for stage, (expansion, outputs, depth, first_stride) in enumerate(MOBILENET_STAGES):
         for index in range(depth):
             name, wide = f"block{stage}{index}", inputs * expansion
             stride, skipped = (1, x) if index else (first_stride, None)

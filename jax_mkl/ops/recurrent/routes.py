@@ -1,13 +1,55 @@
 """The custom call that runs the recurrence in each direction."""
 
-from jax_mkl.core.custom_call import Shaped
-from jax_mkl.core.routing import Declined, Route
-from jax_mkl.ops.recurrent.recurrence import Recurrence
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_mkl.core.custom_call import CustomCall, Shaped
+from jax_mkl.core.routing import Declined, Route, dtype_refusal
+from jax_mkl.ops.recurrent import formulas
+from jax_mkl.ops.recurrent.recurrence import Recurrence, instance_axes
 
 
 def forward(*operands: Shaped, recurrence: Recurrence, workspace: bool) -> Route | Declined:
-    return Declined("there is no kernel")
+    results = formulas.forward_results(*operands, recurrence=recurrence, workspace=workspace)
+    overwrites = len(results) - 3 if workspace else None
+    w = operands[-2]
+    return _route("recurrence", operands, results, w, recurrence, overwrites, workspace=workspace)
 
 
 def backward(*operands: Shaped, recurrence: Recurrence) -> Route | Declined:
-    return Declined("there is no kernel")
+    results = formulas.backward_results(*operands, recurrence=recurrence)
+    return _route("recurrence_backward", operands, results, operands[-1], recurrence, 0)
+
+
+def _route(
+    name: str,
+    operands: Sequence[Shaped],
+    results: Sequence[Shaped],
+    w: Shaped,
+    recurrence: Recurrence,
+    overwrites: int | None,
+    **extra: Any,
+) -> Route | Declined:
+    """The result ``overwrites`` may take the first operand's memory, whose lines are in cache."""
+    if refusal := dtype_refusal(w):
+        return refusal
+    first, mask, *rest = operands
+    attributes = {
+        "cell": recurrence.cell.value,
+        "reverse": recurrence.reverse,
+        "inner_axes": recurrence.inner_axes,
+        "holds": recurrence.holds,
+        "cell_states": recurrence.cell_states,
+        **extra,
+    }
+    aliases = {0: overwrites} if overwrites is not None and w.dtype == np.float32 else {}
+    call = CustomCall(f"jax_mkl_{name}", results, attributes, instance_axes(w), aliases)
+
+    def run(first: jax.Array, mask: jax.Array, *rest: jax.Array) -> list[jax.Array]:
+        return call(first, mask.astype(np.uint8), *rest)
+
+    kernel = call.kernel(first, jax.ShapeDtypeStruct(mask.shape, np.uint8), *rest)
+    return Route(run, kernel)

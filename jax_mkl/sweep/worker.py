@@ -16,7 +16,7 @@ import numpy as np
 
 from jax_mkl.core import native
 from jax_mkl.core.backend import using
-from jax_mkl.sweep import conv, fused, norm, pool, reorder
+from jax_mkl.sweep import conv, fused, norm, pool, recurrent, reorder
 from jax_mkl.sweep.experiment import Case, Experiment
 
 FAMILIES = {
@@ -25,6 +25,7 @@ FAMILIES = {
     "norm": norm.draw,
     "reorder": reorder.draw,
     "fused": fused.draw,
+    "recurrent": recurrent.draw,
 }
 # Cases take turns. Convolution has the most implementations, and compiles fastest.
 _TURNS = (
@@ -40,6 +41,7 @@ _TURNS = (
     "conv",
     "norm",
     "fused",
+    "recurrent",
 )
 
 

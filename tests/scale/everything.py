@@ -19,6 +19,8 @@ from jax_mkl.ops.conv.fused import Stage, Stages, fused_conv
 from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.ops.layout.concatenate import concatenate
 from jax_mkl.ops.norm import channel_passes as passes
+from jax_mkl.ops.recurrent.projected import recur
+from jax_mkl.ops.recurrent.recurrence import Cell
 
 PROGRAMS = Path(__file__).parent / "programs"
 IMAGE = (6, 6, 16)
@@ -144,6 +146,28 @@ def fusion(x):
     ]
 
 
+def recurrent(x):
+    def lstm(x, w_input, w_hidden, bias):
+        y, (h, c) = jax_mkl.lstm(x, w_input, w_hidden, bias, lengths=np.arange(6) + 1)
+        return y + (h * c)[..., None, :]
+
+    def gru(*operands):
+        return jax_mkl.gru(*operands, reverse=True)[0]
+
+    def time_major(projected, w):
+        state, mask = [projected[0, ..., :4]] * 2, projected[..., 0] > -1
+        options = {"mask": mask, "time_major": True, "holds": True, "cell_states": True}
+        outputs = recur(Cell.LSTM, projected, w, None, state, **options)
+        return outputs.y + outputs.cell_states
+
+    return [
+        *with_gradients(lstm, x, fixed(16, 20) / 4, fixed(5, 20) / 2, fixed(20)),
+        *with_gradients(gru, x, fixed(16, 15) / 4, fixed(5, 15) / 2, *fixed(2, 15), fixed(5)),
+        *with_gradients(time_major, x.swapaxes(0, 1), fixed(4, 16) / 2),
+        gru(x, fixed(16, 15) / 4, fixed(5, 15)),
+    ]
+
+
 FUNCTIONS = {
     f.__name__: f
     for f in (
@@ -155,6 +179,7 @@ FUNCTIONS = {
         smooth_layer,
         winograd,
         fusion,
+        recurrent,
     )
 }
 

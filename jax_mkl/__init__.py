@@ -8,6 +8,7 @@ from jax_mkl.core.export import export
 from jax_mkl.core.info import info
 from jax_mkl.core.tuning.tuner import autotune
 from jax_mkl.ops.add import add
+from jax_mkl.ops.attention.api import dot_product_attention
 from jax_mkl.ops.conv import (
     conv,
     conv_filter_grad,
@@ -57,6 +58,7 @@ __all__ = [
     "dense",
     "dequantize",
     "disable",
+    "dot_product_attention",
     "enable",
     "explain",
     "export",

@@ -16,7 +16,7 @@ import numpy as np
 
 from jax_mkl.core import native
 from jax_mkl.core.backend import using
-from jax_mkl.sweep import conv, fused, norm, pool, recurrent, reorder
+from jax_mkl.sweep import attention, conv, fused, norm, pool, recurrent, reorder
 from jax_mkl.sweep.experiment import Case, Experiment
 
 FAMILIES = {
@@ -26,6 +26,7 @@ FAMILIES = {
     "reorder": reorder.draw,
     "fused": fused.draw,
     "recurrent": recurrent.draw,
+    "attention": attention.draw,
 }
 # Cases take turns. Convolution has the most implementations, and compiles fastest.
 _TURNS = (
@@ -42,6 +43,7 @@ _TURNS = (
     "norm",
     "fused",
     "recurrent",
+    "attention",
 )
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import jax_mkl
 from jax_mkl.core.activation import Activation
 from jax_mkl.core.window import Window
+from jax_mkl.ops.attention.primitives import Attention, Operands, attend
 from jax_mkl.ops.conv import primitives as conv
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.fused import Stage, Stages, fused_conv
@@ -168,6 +169,22 @@ def recurrent(x):
     ]
 
 
+def attention(x):
+    def plain(query, key):
+        return jax_mkl.dot_product_attention(query, key, -key, is_causal=True)
+
+    def with_everything(query, key, value, bias):
+        lengths = jnp.arange(query.shape[0], dtype=np.int32) + 4
+        masks = fixed(2, 1, 6, 6, 6) > -0.7
+        operands = Operands(query, key, value, bias, *masks, lengths, lengths - 1)
+        return attend(operands, Attention(0.3, -4.0, (True, False, False, True), (3, 1), 1.25))
+
+    return [
+        *with_gradients(plain, x, x[:, :, :2]),
+        *with_gradients(with_everything, x, x[:, :, :3], x[:, :, 3:, :5], fixed(1, 6, 1, 6)),
+    ]
+
+
 FUNCTIONS = {
     f.__name__: f
     for f in (
@@ -180,6 +197,7 @@ FUNCTIONS = {
         winograd,
         fusion,
         recurrent,
+        attention,
     )
 }
 

@@ -91,7 +91,7 @@ template <int kRows, int kVectors, class Body>
 JAX_MKL_INLINE void ForSums(const Body& body) {
 #pragma GCC unroll 12
   for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) body(r, v);
   }
 }
@@ -116,7 +116,7 @@ void Microkernel(const Product& product, int64_t row, int64_t column) {
     uintptr_t b = panel + segment.b_row * factor.row_stride;
     const auto step = [&]() JAX_MKL_INLINE_LAMBDA {
       decltype(Kind::B(b)) line[kVectors];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) line[v] = Kind::B(b + factor.ColumnOffset(v * kLanes));
       ForSums<kRows, kVectors>([&](int r, int v) JAX_MKL_INLINE_LAMBDA {
         sums[r][v] = Kind::Add(sums[r][v], Kind::A(at + a[r]), line[v]);
@@ -179,6 +179,20 @@ constexpr auto MicrokernelUpTo() {
                       std::min(kRows, kMost), kVectors>;
 }
 
+// With one or two rows, a panel has too few sums to hide the time that each addition takes. So
+// these tiles span several. Gives how many vectors they have covered.
+template <int kRows>
+int MultiplyFlatTiles(const Product& product, int vectors) {
+  constexpr int kVectors = 8 / kRows;
+  int first = 0;
+  if constexpr (kVectors > kMostVectors) {
+    for (; first + kVectors <= vectors; first += kVectors) {
+      Microkernel<Floats, false, kRows, kVectors>(product, 0, first * kLanes);
+    }
+  }
+  return first;
+}
+
 // The rows of A stay in the first-level cache while the panels of B pass them.
 template <class Kind, bool kTransposed>
 void MultiplyTiles(const Product& product) {
@@ -188,14 +202,20 @@ void MultiplyTiles(const Product& product) {
   }(std::make_integer_sequence<int, kMostTransposedRows * kMostVectors>());
 
   const int vectors = static_cast<int>(CeilDiv(product.columns, kLanes));
-  const int panels = (vectors + kMostVectors - 1) / kMostVectors;
-  const int width = (vectors + panels - 1) / panels;
+  int start = 0;
+  if constexpr (std::is_same_v<Kind, Floats> && !kTransposed) {
+    if (product.rows == 1) start = MultiplyFlatTiles<1>(product, vectors);
+    if (product.rows == 2) start = MultiplyFlatTiles<2>(product, vectors);
+    if (start == vectors) return;
+  }
+  const int panels = (vectors - start + kMostVectors - 1) / kMostVectors;
+  const int width = (vectors - start + panels - 1) / panels;
   const int most = MostRows(kIsa, width, kTransposed, Kind::kArithmetic);
   for (int64_t row = 0, rows; row < product.rows; row += rows) {
     // Two short tiles take less time than a whole one and a remnant.
     const int64_t left = product.rows - row;
     rows = left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
-    for (int first = 0; first < vectors; first += width) {
+    for (int first = start; first < vectors; first += width) {
       const int count = std::min(width, vectors - first);
       kMicrokernels[(rows - 1) * kMostVectors + count - 1](product, row, first * kLanes);
     }

@@ -23,7 +23,9 @@ struct BackwardArrays {
 };
 
 // Some units of one example, in one phase. The first phase forward reads the first state, the last
-// phase backward writes its cotangent, and every other phase is a step.
+// phase backward writes its cotangent, and every other phase is a step. The pointers are to scratch
+// memory, in which whole vectors may be read. They may be written too, except in the factor
+// backward, whose gates adjoin.
 struct Row {
   int64_t instance, example;
   Range units;

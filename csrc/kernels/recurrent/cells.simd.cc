@@ -31,19 +31,26 @@ struct Places {
   int64_t hidden, first, size, state, narrow, wide;
 };
 
-template <class From, class To>
-void Copy(const From* from, int64_t size, To* to) {
+// These move between an array of the call and a row of scratch memory, which has whole vectors.
+template <class T>
+JAX_MKL_INLINE void Write(const float* from, int64_t size, T* to) {
   if (!to) return;
   ForVectors(size, [=](int64_t at, int count)
-                       JAX_MKL_INLINE_LAMBDA { Store(to + at, Load(from + at, count), count); });
+                       JAX_MKL_INLINE_LAMBDA { Store(to + at, Load(from + at), count); });
 }
 
 template <class T>
-void Add(const T* from, int64_t size, float* to) {
+JAX_MKL_INLINE void Read(const T* from, int64_t size, float* to, bool adds = false) {
   if (!from) return;
   ForVectors(size, [=](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
-    Store(to + at, Load(to + at, count) + Load(from + at, count), count);
+    const F32 value = Load(from + at, count);
+    Store(to + at, adds ? Load(to + at) + value : value);
   });
+}
+
+template <class T>
+JAX_MKL_INLINE void Add(const T* from, int64_t size, float* to) {
+  Read(from, size, to, true);
 }
 
 template <class T>
@@ -69,9 +76,9 @@ void ForwardStep(const Problem& problem, const ForwardArrays& arrays, const Row&
   T* previous = places.Narrow(arrays.previous);
 
   if (!row.live) {
-    Copy(h, size, next_h);
-    problem.holds ? Copy(h, size, y) : Clear(y, size);
-    problem.holds ? Copy(c, size, cell_states) : Clear(cell_states, size);
+    Read(h, size, next_h);
+    problem.holds ? Write(h, size, y) : Clear(y, size);
+    problem.holds ? Write(c, size, cell_states) : Clear(cell_states, size);
     Clear(gates, size, problem.gates, hidden);
     Clear(extra, size);
     return Clear(previous, size);
@@ -79,7 +86,7 @@ void ForwardStep(const Problem& problem, const ForwardArrays& arrays, const Row&
   const auto input = [=](int gate, int64_t at, int count)
                          JAX_MKL_INLINE_LAMBDA { return Load(x + gate * hidden + at, count); };
   const auto recurrent = [=](int gate, int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
-    return Load(product + gate * gate_stride + at, count) + Load(bias + gate * hidden + at, count);
+    return Load(product + gate * gate_stride + at) + Load(bias + gate * hidden + at, count);
   };
   const auto sum = [=](int gate, int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
     return input(gate, at, count) + recurrent(gate, at, count);
@@ -88,9 +95,9 @@ void ForwardStep(const Problem& problem, const ForwardArrays& arrays, const Row&
     ForVectors(size, [=](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
       const F32 i = Sigmoid(sum(0, at, count)), f = Sigmoid(sum(1, at, count));
       const F32 g = Tanh(sum(2, at, count)), o = Sigmoid(sum(3, at, count));
-      const F32 old = Load(c + at, count);
-      Store(c + at, f * old + i * g, count);
-      Store(next_h + at, o, count);
+      const F32 old = Load(c + at);
+      Store(c + at, f * old + i * g);
+      Store(next_h + at, o);
       if (!gates) return;
       Store(gates + at, i, count);
       Store(gates + hidden + at, f, count);
@@ -100,29 +107,32 @@ void ForwardStep(const Problem& problem, const ForwardArrays& arrays, const Row&
     });
     // A pass of its own, since the processor cannot overlap chains as long as two activations.
     ForVectors(size, [=](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
-      Store(next_h + at, Load(next_h + at, count) * Tanh(Load(c + at, count)), count);
+      const F32 output = Load(next_h + at) * Tanh(Load(c + at));
+      Store(next_h + at, output);
+      Store(y + at, output, count);
     });
-    Copy(c, size, cell_states);
+    Write(c, size, cell_states);
   } else {
     // Likewise. A GRU has no cell state, so its place holds the sum of n.
     ForVectors(size, [=](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
       const F32 r = Sigmoid(sum(0, at, count)), z = Sigmoid(sum(1, at, count));
       const F32 hn = recurrent(2, at, count);
-      Store(c + at, input(2, at, count) + r * hn, count);
-      Store(next_h + at, z, count);
+      Store(c + at, input(2, at, count) + r * hn);
+      Store(next_h + at, z);
       if (!gates) return;
       Store(gates + at, r, count);
       Store(gates + hidden + at, z, count);
       Store(extra + at, hn, count);
     });
     ForVectors(size, [=](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
-      const F32 n = Tanh(Load(c + at, count)), z = Load(next_h + at, count);
-      Store(next_h + at, (1.0f - z) * n + z * Load(h + at, count), count);
+      const F32 n = Tanh(Load(c + at)), z = Load(next_h + at);
+      const F32 output = (1.0f - z) * n + z * Load(h + at);
+      Store(next_h + at, output);
+      Store(y + at, output, count);
       if (gates) Store(gates + 2 * hidden + at, n, count);
     });
   }
-  Copy(next_h, size, y);
-  Copy(h, size, previous);
+  Write(h, size, previous);
 }
 
 template <class T>
@@ -132,12 +142,12 @@ void ForwardPhase(const Problem& problem, const ForwardArrays& arrays, const Row
   if (row.step >= 0) {
     ForwardStep<T>(problem, arrays, row);
   } else {
-    Copy(places.State(arrays.first[0]), places.size, h);
-    if (arrays.first[1]) Copy(places.State(arrays.first[1]), places.size, c);
+    Read(places.State(arrays.first[0]), places.size, h);
+    Read(places.State(arrays.first[1]), places.size, c);
   }
   if (row.step == problem.steps - 1) {
-    Copy(h, places.size, places.State(arrays.last[0]));
-    Copy(c, places.size, places.State(arrays.last[1]));
+    Write(h, places.size, places.State(arrays.last[0]));
+    Write(c, places.size, places.State(arrays.last[1]));
   }
 }
 
@@ -162,25 +172,25 @@ void BackwardStep(const Problem& problem, const BackwardArrays& arrays, const Ro
       const F32 i = gate(0, at, count), f = gate(1, at, count);
       const F32 g = gate(2, at, count), o = gate(3, at, count);
       const F32 c = Load(extra + at, count), squashed = Tanh(f * c + i * g);
-      const F32 doutput = Load(dh + at, count);
-      const F32 dcell = Load(dc + at, count) + doutput * o * TanhSlope(squashed);
+      const F32 doutput = Load(dh + at);
+      const F32 dcell = Load(dc + at) + doutput * o * TanhSlope(squashed);
       const F32 di = dcell * g * SigmoidSlope(i), df = dcell * c * SigmoidSlope(f);
       const F32 dg = dcell * i * TanhSlope(g), d_o = doutput * squashed * SigmoidSlope(o);
       put(dinput, at, count, di, df, dg, d_o);
       put(factor, at, count, di, df, dg, d_o);
-      Store(dh + at, F32{}, count);
-      Store(dc + at, dcell * f, count);
+      Store(dh + at, F32{});
+      Store(dc + at, dcell * f);
     });
   }
   ForVectors(places.size, [=](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
     const F32 r = gate(0, at, count), z = gate(1, at, count), n = gate(2, at, count);
-    const F32 doutput = Load(dh + at, count), dn = doutput * (1.0f - z) * TanhSlope(n);
+    const F32 doutput = Load(dh + at), dn = doutput * (1.0f - z) * TanhSlope(n);
     const F32 dr = dn * Load(extra + at, count) * SigmoidSlope(r);
     const F32 dz = doutput * (Load(previous + at, count) - n) * SigmoidSlope(z);
     put(dinput, at, count, dr, dz, dn);
     put(dhidden, at, count, dr, dz, dn * r);
     put(factor, at, count, dr, dz, dn * r);
-    Store(dh + at, doutput * z, count);
+    Store(dh + at, doutput * z);
   });
 }
 
@@ -190,13 +200,13 @@ void BackwardPhase(const Problem& problem, const BackwardArrays& arrays, const R
   const int64_t size = places.size;
   float *dh = row.h + places.first, *dc = row.c + places.first;
   if (row.step == problem.steps - 1) {
-    Copy(places.State(arrays.dlast[0]), size, dh);
-    if (arrays.dlast[1]) Copy(places.State(arrays.dlast[1]), size, dc);
+    Read(places.State(arrays.dlast[0]), size, dh);
+    Read(places.State(arrays.dlast[1]), size, dc);
   }
   Add(row.product, size, dh);
   if (row.step < 0) {
-    Copy(dh, size, places.State(arrays.dfirst[0]));
-    return Copy(dc, size, places.State(arrays.dfirst[1]));
+    Write(dh, size, places.State(arrays.dfirst[0]));
+    return Write(dc, size, places.State(arrays.dfirst[1]));
   }
   if (row.live || problem.holds) {
     Add(places.Narrow(arrays.dy), size, dh);

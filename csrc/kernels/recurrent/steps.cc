@@ -22,7 +22,7 @@ class Steps {
         rows_(CeilDiv(problem.batch, plan.groups)),
         factor_stride_(gemm::SkewedStride(weights_.depth())),
         state_stride_(RoundUp(problem.hidden, gemm::kLineColumns)),
-        product_stride_(gemm::SkewedStride(weights_.Columns(0))),
+        product_stride_(gemm::SkewedStride(weights_.Columns(0) + kMostLanes)),
         carried_(2 * rows_ * (factor_stride_ + state_stride_) * sizeof(float), threads_.count()),
         products_(rows_ * product_stride_ * sizeof(float), threads_.count()) {}
 

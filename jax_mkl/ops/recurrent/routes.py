@@ -6,10 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mkl.core.custom_call import CustomCall, Shaped
+from jax_mkl.core.custom_call import CustomCall, Shaped, nominal_shape
 from jax_mkl.core.routing import Declined, Route, dtype_refusal
 from jax_mkl.ops.recurrent import formulas
 from jax_mkl.ops.recurrent.recurrence import Recurrence, instance_axes
+
+_FEWEST_STEPS = 3
+_FEWEST_UNITS = 5
 
 
 def forward(*operands: Shaped, recurrence: Recurrence, workspace: bool) -> Route | Declined:
@@ -52,4 +55,14 @@ def _route(
         return call(first, mask.astype(np.uint8), *rest)
 
     kernel = call.kernel(first, jax.ShapeDtypeStruct(mask.shape, np.uint8), *rest)
-    return Route(run, kernel)
+    return Route(run, kernel, _objection(first, w, recurrence))
+
+
+def _objection(sequence: Shaped, w: Shaped, recurrence: Recurrence) -> str | None:
+    shape, hidden = nominal_shape(sequence), nominal_shape(w)[-2]
+    steps = shape[recurrence.time_axis(sequence)]
+    if steps < _FEWEST_STEPS:
+        return f"fewer than {_FEWEST_STEPS} steps do not repay packing the weights"
+    if hidden < _FEWEST_UNITS:
+        return f"fewer than {_FEWEST_UNITS} hidden units leave most of a vector empty"
+    return None

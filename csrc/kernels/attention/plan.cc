@@ -1,11 +1,13 @@
 #include "kernels/attention/plan.h"
 
-#include <cstdlib>
+#include <numeric>
 
 namespace jax_mkl::attention {
 namespace {
 
 constexpr double kLeastWorkPerThread = 1 << 18;
+// These are enough that each sum, each packed key and each row's peak serves many multiplications.
+constexpr int64_t kMostRows = 96, kFewestKeys = 64, kMostKeys = 512;
 
 // The fewest parts of each head that keep the threads nearly equally busy.
 int64_t EvenParts(int64_t heads, int64_t threads) {
@@ -13,21 +15,23 @@ int64_t EvenParts(int64_t heads, int64_t threads) {
   while (heads * parts * 8 < RoundUp(heads * parts, threads) * 7) ++parts;
   return parts;
 }
-int64_t Env(const char* n, int64_t d) {
-  const char* v = getenv(n);
-  return v ? atoi(v) : d;
-}
 
 }  // namespace
 
 Plan::Plan(const Problem& problem, const Machine& machine, Threads available, bool parts_are_free)
     : heads(problem.heads()) {
   const Sequences& query = problem.query;
-  (void)machine;
-  const int64_t most_rows = Env("AR", 96), most_keys = Env("AK", 128);
-  blocks = Pieces({0, query.length}, most_rows / query.group, query.group == 1 ? 6 : 1);
+  const int tile_rows = gemm::MostRows(machine.isa, gemm::MostVectors(machine.isa));
+  // A block multiplies all keys that any of its rows sees, which wastes less if it is short.
+  const bool is_ragged = problem.hides() && problem.key.length < 12 * kMostRows / query.group;
+  blocks = Pieces({0, query.length}, kMostRows / (1 + is_ragged) / query.group,
+                  tile_rows / std::gcd<int64_t>(tile_rows, query.group));
   rows = std::min(blocks.length, query.length) * query.group;
-  tiles = Pieces({0, problem.key.length}, most_keys, gemm::kLineColumns);
+  // A tile of scores, of keys or of values takes a part of the second-level cache.
+  const int64_t widest = std::max({kMostRows, query.size, problem.value.size});
+  const int64_t fitting = gemm::Blocking(machine).stream_size / widest;
+  tiles = Pieces({0, problem.key.length}, std::clamp(fitting, kFewestKeys, kMostKeys),
+                 gemm::kLineColumns);
 
   // Packing a key takes as long as multiplying it by a few rows.
   const double work = 1.0 * heads * (query.length * query.group + 8) * problem.key.length *

@@ -4,6 +4,7 @@ Each takes some arrays of its own and then the given ``Operands``. The gradient'
 forward pass's result and workspace. The formulas ignore both, and so give every higher derivative.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,7 +32,8 @@ from jax_mkl.ops.attention.problem import (
 
 __all__ = ["Attention", "Operands", "attend", "choose"]
 
-_FEWEST_MULTIPLICATIONS = 1 << 13
+# The kernel starts afresh on each key head, which fewer scores do not repay.
+_FEWEST_SCORES = 100
 
 
 @dataclass(frozen=True)
@@ -111,11 +113,10 @@ def _for_kernel(array: Shaped, name: str) -> Shaped:
 
 
 def _objection(operands: Operands, attention: Attention) -> str | None:
-    key = jax.ShapeDtypeStruct(nominal_shape(operands.key), operands.key.dtype)
-    work = element_count(operands.query) * heads_and_length(key, attention.heads_first[1])[1]
-    if work < _FEWEST_MULTIPLICATIONS:
-        return f"{work} multiplications do not pay for a call"
-    return None
+    query, key = (jax.ShapeDtypeStruct(nominal_shape(array), array.dtype) for array in operands[:2])
+    key_heads, keys = heads_and_length(key, attention.heads_first[1])
+    scores = math.prod(query.shape[-3:-1]) // key_heads * keys
+    return f"each key head has only {scores} scores" if scores < _FEWEST_SCORES else None
 
 
 def _route(

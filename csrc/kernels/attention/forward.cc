@@ -41,7 +41,7 @@ class ForwardWorker {
   }
 
   void Finish(Range positions) {
-    JAX_MKL_DISPATCH(Loops, Normalize)(block_.rows, sums_);
+    JAX_MKL_DISPATCH(Loops, Normalize)(problem_, block_.rows, sums_);
     Store(sums_, problem_.result.View(block_.head, positions));
     block_.ForStatistics([](const Row& row, float* statistics) {
       statistics[0] = row.peak;

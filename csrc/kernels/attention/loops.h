@@ -54,7 +54,7 @@ struct Loops {
   static void Exponentiate(const Problem& problem, std::span<Row> rows, Range keys, Matrix scores,
                            Matrix sums);
   // Sets each row's share, and multiplies its sums by that.
-  static void Normalize(std::span<Row> rows, Matrix sums);
+  static void Normalize(const Problem& problem, std::span<Row> rows, Matrix sums);
 
   static void SetDeltas(std::span<Row> rows, Matrix result, Matrix cotangent);
   // Turns products into weights, and the weights' cotangents into those of the products.

@@ -204,10 +204,14 @@ void Loops<kSet>::Exponentiate(const Problem& problem, std::span<Row> rows, Rang
 }
 
 template <Isa kSet>
-void Loops<kSet>::Normalize(std::span<Row> rows, Matrix sums) {
+void Loops<kSet>::Normalize(const Problem& problem, std::span<Row> rows, Matrix sums) {
+  const int64_t flags = problem.keep.key_stride ? problem.key.length : 1;
   for (int64_t r = 0; r < std::ssize(rows); ++r) {
     rows[r].share = 1 / rows[r].total;
-    ScaleRow(sums[r], sums.columns, Splat(rows[r].share));
+    // The weights of a row of -inf are NaN, unless all are dropped, as by softmax(where=...).
+    bool is_dropped = rows[r].keep && !(rows[r].total > 0);
+    for (int64_t key = 0; is_dropped && key < flags; ++key) is_dropped = !rows[r].keep[key];
+    if (!is_dropped) ScaleRow(sums[r], sums.columns, Splat(rows[r].share));
   }
 }
 

@@ -51,7 +51,8 @@ def _in_pieces(operands: Operands, attention: Attention, rows: int) -> list[jax.
 
 def _rows(operands: Operands, positions: jax.Array, attention: Attention) -> list[jax.Array]:
     """For the queries at ``positions``, with heads first."""
-    scores = _grouped_product(operands.query, operands.key.swapaxes(-2, -1)) * attention.scale
+    multiply = partial(_grouped_product, precision=attention.precision)
+    scores = multiply(operands.query, operands.key.swapaxes(-2, -1)) * attention.scale
     if operands.bias is not None:
         scores += operands.bias.astype(scores.dtype)
     if conditions := _conditions(operands, positions, attention):
@@ -63,14 +64,15 @@ def _rows(operands: Operands, positions: jax.Array, attention: Attention) -> lis
     if operands.keep is not None:
         weights = jnp.where(operands.keep, weights * attention.keep_scale, 0)
     workspace = jnp.concatenate([peak, 1 / total], -1).astype(jnp.float32)
-    return [_grouped_product(weights, operands.value), workspace]
+    return [multiply(weights, operands.value), workspace]
 
 
-def _grouped_product(left: jax.Array, right: jax.Array) -> jax.Array:
+def _grouped_product(left: jax.Array, right: jax.Array, precision: lax.PrecisionLike) -> jax.Array:
     """A matrix product in which a group of the left's heads shares each of the right's."""
     *batch, heads, rows, depth = left.shape
     groups = right.shape[-3]
-    product = left.reshape(*batch, groups, heads // (groups or 1) * rows, depth) @ right
+    grouped = left.reshape(*batch, groups, heads // (groups or 1) * rows, depth)
+    product = jnp.matmul(grouped, right, precision=precision)
     return product.reshape(*batch, heads, rows, right.shape[-1])
 
 

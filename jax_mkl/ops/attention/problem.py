@@ -20,6 +20,7 @@ class Attention:
     # Query i sees the keys from i - left to i + right. None is no limit.
     window: tuple[int | None, int | None] = (None, None)
     keep_scale: float = 1.0
+    precision: Any = None  # For lax. It has no effect on a CPU.
 
 
 class Operands(NamedTuple):

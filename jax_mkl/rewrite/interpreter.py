@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from jax.extend import source_info_util
@@ -17,7 +18,7 @@ from jax_mkl.rewrite import calls, labels, layouts, options, patterns, safety
 from jax_mkl.rewrite.calls import Orders
 from jax_mkl.rewrite.graph import Graph, Node
 from jax_mkl.rewrite.layouts import Environment
-from jax_mkl.rewrite.patterns import norms
+from jax_mkl.rewrite.patterns import attention, norms
 from jax_mkl.rewrite.patterns.reader import SUMS
 from jax_mkl.rewrite.state import call_traced
 
@@ -182,8 +183,24 @@ def _run_stock(node: Node, environment: Environment, changes_layouts: bool) -> N
 
 
 @compat.cache_while_alive
+def _outline(jaxpr: Any) -> str:
+    """The order of its products (P) and exponentials (E), of which attention makes PEP."""
+
+    def letters(eqn: Any) -> str:
+        if labels.is_settled(eqn.source_info.name_stack):
+            return ""
+        if eqn.primitive.name == "jit":
+            return _outline(eqn.params["jaxpr"].jaxpr)
+        if eqn.primitive.name == "dot_general":
+            return "P"
+        return "E" * attention.takes_exponentials(compat.name_of(eqn), compat.params_of(eqn))
+
+    return "".join(letter for letter, _ in groupby("".join(map(letters, jaxpr.eqns))))
+
+
+@compat.cache_while_alive
 def _has_candidates(jaxpr: Any) -> bool:
-    return any(
+    return "PEP" in _outline(jaxpr) or any(
         patterns.is_anchor(eqn)
         or any(map(_has_candidates, calls.programs_in(compat.name_of(eqn), compat.params_of(eqn))))
         for eqn in jaxpr.eqns
@@ -221,4 +238,4 @@ def _verdict(jaxpr: Any, rewriter: Rewriter) -> _Verdict:
 
 
 def _is_worth_inlining(jaxpr: Any) -> bool:
-    return len(jaxpr.eqns) <= _LONGEST_HELPER or _has_candidates(jaxpr)
+    return len(jaxpr.eqns) <= _LONGEST_HELPER or len(_outline(jaxpr)) > 1 or _has_candidates(jaxpr)

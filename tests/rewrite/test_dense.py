@@ -109,7 +109,7 @@ def test_heads_transformed():
 def test_flax_attention():
     layer, x = nn.MultiHeadDotProductAttention(4), X.reshape(8, 32, 256)
     found = check(layer.apply, jax.jit(layer.init)(jax.random.key(0), x), x)
-    assert sorted(found) == [*["dense+bias"] * 3, "dense+scale+bias"]
+    assert sorted(found) == ["attention", *["dense+bias"] * 4]
 
 
 def test_flax_and_equinox_layers():

@@ -7,7 +7,7 @@ from jax_mkl.ops.conv.general import channels_last
 from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.rewrite import layouts
 from jax_mkl.rewrite.graph import Graph
-from jax_mkl.rewrite.patterns import activations, conv, dense, excitation, norms, pool
+from jax_mkl.rewrite.patterns import activations, attention, conv, dense, excitation, norms, pool
 from jax_mkl.rewrite.rules import RULES
 
 _ANCHORS = frozenset({*(primitive.name for primitive in RULES), *norms.ANCHORS})
@@ -23,6 +23,8 @@ def is_anchor(eqn: Any) -> bool:
 def apply(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> None:
     activations.name_clamps(graph)
     _expect_orders(graph)
+    if fuses:  # Before the dense layers, which would take its products or its scale.
+        attention.replace_all(graph, backend)
     # The first to claim an activation gets it. Its gradient is free in a norm and in a max-pool,
     # and costs a pass over memory after a convolution.
     if fuses:

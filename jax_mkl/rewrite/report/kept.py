@@ -8,7 +8,7 @@ from jax_mkl.core.backend import Backend
 from jax_mkl.core.routing import element_count
 from jax_mkl.rewrite import calls, labels
 from jax_mkl.rewrite.graph import IDENTITIES, VIEWS, Node, Refusal, Value
-from jax_mkl.rewrite.patterns import dense, norms, pool, single
+from jax_mkl.rewrite.patterns import attention, dense, norms, pool, single
 from jax_mkl.rewrite.patterns.reader import SUMS
 from jax_mkl.rewrite.report.row import Row, row_of
 from jax_mkl.rewrite.rules import RULES
@@ -69,6 +69,8 @@ def _would_be_taken_alone(node: Node, backend: Backend) -> bool:
             node.declined = Refusal(norm.op, norm.inputs[:1], _LEFT_WITH_ITS_LAYER)
         return False
     if node.name == "dot_general":
+        if match := attention.ask(node, backend):
+            node.declined = Refusal(match.op, node.inputs, _LEFT_WITH_ITS_LAYER)
         return backend != "xla" and dense.product_of(node) is not None
     # A sum of ones only counts an average's elements.
     counts = node.name in pool.REDUCTIONS and node.inputs[0].constant is not None

@@ -1,0 +1,153 @@
+"""A match of attention, and how it calls the op."""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_mkl.core.backend import Backend
+from jax_mkl.core.routing import Declined, Route
+from jax_mkl.ops.attention import primitives
+from jax_mkl.ops.attention.primitives import Operands
+from jax_mkl.rewrite.graph import Kernel, Value
+from jax_mkl.rewrite.layouts import Environment
+from jax_mkl.rewrite.patterns.attention.axes import Axis, Placed, finest, size_of
+from jax_mkl.rewrite.patterns.attention.formula import Formula
+from jax_mkl.rewrite.patterns.attention.layout import Layout
+from jax_mkl.rewrite.patterns.attention.options import Mask
+from jax_mkl.rewrite.patterns.attention.positions import Length
+
+OP = "attention"
+
+
+@dataclass(frozen=True)
+class Attention(Kernel):
+    formula: Formula
+    layout: Layout
+
+    @property
+    def op(self) -> str:
+        return OP
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [array.value for array in self._arrays()]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [self.formula.result.value]
+
+    @property
+    def fused(self) -> list[str]:
+        options, window = self.layout.options, self._attention.window
+        parts = {
+            "bias": options.biases,
+            "causal" if window == (None, 0) else "window": options.window,
+            "lengths": options.query_lengths or options.key_lengths,
+            "mask": options.masks,
+            "dropout": options.kept,
+        }
+        return [name for name, is_present in parts.items() if is_present]
+
+    @property
+    def dtype(self) -> Any:
+        """The op's one type, which must not round what the program does not."""
+        dtypes = {each.array.value.dtype for each in self.layout.arrays}
+        return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
+
+    def route(self, backend: Backend) -> Route | Declined:
+        layout, options = self.layout, self.layout.options
+
+        def typed(axes: Sequence[Axis], dtype: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(tuple(map(size_of, axes)), dtype)
+
+        def of_scores(terms: Sequence[Any], dtype: Any) -> jax.ShapeDtypeStruct | None:
+            return typed(layout.axes_of(terms), dtype) if terms else None
+
+        operands = Operands(
+            typed(layout.query.axes, self.dtype),
+            typed(layout.key.axes, self.dtype),
+            typed(layout.value.axes, self.dtype),
+            of_scores([bias for bias, _ in options.biases], np.float32),
+            of_scores([mask.array for mask in options.masks], bool),
+            of_scores([mask.array for mask in options.kept], bool),
+            options.query_lengths and typed(layout.batch, np.int32),
+            options.key_lengths and typed(layout.batch, np.int32),
+        )
+        return primitives.choose(operands, self._attention, backend)
+
+    def run(self, environment: Environment) -> None:
+        layout, options = self.layout, self.layout.options
+        query, key, value = (each.array.take(environment, each.axes) for each in layout.arrays[:3])
+        for name, gain in self.formula.gains:
+            factor = gain.take_unbroadcast(environment, layout.query.axes).astype(np.float32)
+            query = (jnp.multiply if name == "mul" else jnp.divide)(
+                query.astype(np.float32), factor
+            )
+        operands = Operands(
+            query.astype(self.dtype),
+            key.astype(self.dtype),
+            value.astype(self.dtype),
+            self._bias(environment),
+            self._all_of(options.masks, environment),
+            self._all_of(options.kept, environment),
+            self._lengths(options.query_lengths, environment),
+            self._lengths(options.key_lengths, environment),
+        )
+        y = primitives.attend(operands, self._attention)
+        if not options.kept and self.formula.keep_scale != 1:
+            y *= self.formula.keep_scale
+        result, axes, _ = layout.result
+        result.put(environment, y.astype(result.value.dtype), finest(*axes))
+
+    @property
+    def _attention(self) -> primitives.Attention:
+        options, window = self.layout.options, self.layout.options.window
+        query, key, value, result = (each.heads_first for each in self.layout.arrays)
+        return primitives.Attention(
+            scale=self.formula.scale,
+            fill=options.fill,
+            heads_first=(query, key, value, result),
+            window=(window.left, window.right) if window else (None, None),
+            keep_scale=self.formula.keep_scale if options.kept else 1.0,
+            precision=self._precision,
+        )
+
+    @property
+    def _precision(self) -> lax.Precision | None:
+        """The highest that a product asks for."""
+        asked = [node.params["precision"] for node in self.formula.products]
+        levels = [level for pair in asked if isinstance(pair, tuple) for level in pair]
+        return max(levels, key=lambda level: level.value, default=None)
+
+    def _arrays(self) -> Iterator[Placed]:
+        formula, options = self.formula, self.layout.options
+        yield from (formula.query, formula.key, formula.value)
+        yield from (gain for _, gain in formula.gains)
+        for mask in (*options.masks, *options.kept):
+            yield from mask.array.sources()
+        for bias, _ in options.biases:
+            yield from bias.sources()
+        yield from (each.limit for each in (options.query_lengths, options.key_lengths) if each)
+
+    def _bias(self, environment: Environment) -> jax.Array | None:
+        biases = self.layout.options.biases
+        arrays = [bias.take(environment, self.layout.scores) for bias, _ in biases]
+        if [coefficient for _, coefficient in biases] != [1]:
+            pairs = zip(arrays, biases, strict=True)
+            arrays = [array.astype(np.float32) * coefficient for array, (_, coefficient) in pairs]
+        return functools.reduce(operator.add, arrays) if arrays else None
+
+    def _all_of(self, masks: Sequence[Mask], environment: Environment) -> jax.Array | None:
+        arrays = [mask.array.take(environment, self.layout.scores) for mask in masks]
+        arrays = [a if mask.expected else ~a for a, mask in zip(arrays, masks, strict=True)]
+        return functools.reduce(operator.and_, arrays) if arrays else None
+
+    def _lengths(self, length: Length | None, environment: Environment) -> jax.Array | None:
+        return length.of(length.limit.take(environment, self.layout.batch)) if length else None

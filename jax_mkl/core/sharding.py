@@ -16,6 +16,12 @@ def spec_of(aval: Any) -> tuple[Any, ...]:
     return tuple(aval.sharding.spec.partitions)
 
 
+def may_be_split_unseen(aval: Any) -> bool:
+    """On an automatic mesh, XLA may split any axis, and the type does not say so."""
+    mesh = aval.sharding.mesh
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
 def device_count(axis_context: Any) -> int:
     """How many devices XLA will split what is being lowered across, beyond ``shard_map``'s."""
     if hasattr(axis_context, "manual_axes"):

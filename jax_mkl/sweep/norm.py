@@ -1,4 +1,4 @@
-"""Random norms and softmaxes, with their gradients."""
+"""Random norms, softmaxes and sums of exponentials, with their gradients."""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 import jax_mkl
+from jax_mkl.ops.norm.exp_sum import exp_sum
 from jax_mkl.sweep import draws
 from jax_mkl.sweep.draws import chance, pick
 from jax_mkl.sweep.experiment import Case, Expected, Experiment
@@ -26,7 +27,9 @@ def draw(random: np.random.Generator, scale: float) -> Case:
     op = pick(random, ("batch_norm",) * 3 + ("group_norm", "layer_norm", "rms_norm", "softmax"))
     if op not in ("batch_norm", "group_norm"):
         length = pick(random, (channels, draws.magnitude(random, 1, 5000)))
-        return RowOp(op, dtype, draws.magnitude(random, 1, max(most / length, 2)), length)
+        rows = draws.magnitude(random, 1, max(most / length, 2))
+        is_sum = op == "softmax" and chance(random, 0.3)
+        return ExpSum(rows, length) if is_sum else RowOp(op, dtype, rows, length)
     batch = pick(random, (1, 2, 3, 8, 64))
     pixels = draws.magnitude(random, 1, max(most / (batch * channels), 2))
     activation = pick(random, [None, "relu"] * 3 + list(oracle.ACTIVATIONS))
@@ -138,3 +141,22 @@ class RowOp:
             expected = {"y": Expected(solved.y, 0), **_derivatives(solved, dy, arrays, 0)}
             function = partial(function, epsilon=_EPSILON)
         return Experiment.with_gradients(function, [dy, *arrays.values()], expected, {0: 0, 1: 0})
+
+
+@dataclass(frozen=True)
+class ExpSum:
+    """What a cross-entropy is rewritten to."""
+
+    rows: int
+    length: int
+
+    def experiment(self, random: np.random.Generator) -> Experiment:
+        x = 4 * draws.uniform(random, (self.rows, self.length), np.float32)
+        shift, dy = draws.uniform(random, (2, self.rows, 1), np.float32)
+        powers = np.exp(x.astype(np.float64) - shift)
+        y = powers.sum(-1, keepdims=True)
+        values = {"y": y, "dx": dy * powers, "dshift": -dy * y}
+        expected = {name: Expected(value, 0) for name, value in values.items()}
+        return Experiment.with_gradients(
+            lambda *operands: exp_sum(*operands)[0], [dy, x, shift], expected, {0: 0, 1: 0}
+        )

@@ -25,6 +25,8 @@ TARGETS = {
     "norm_input_grad": ([FULL, FULL, *[VECTOR] * 5, FULL], [FULL]),
     "row_norm": ([FULL, VECTOR, VECTOR], [FULL]),
     "row_norm_backward": ([FULL, FULL, VECTOR], [FULL, VECTOR, VECTOR]),
+    "exp_sum": ([FULL, FULL[..., :1]], [FULL[..., :1]]),
+    "exp_sum_backward": ([FULL, *[FULL[..., :1]] * 2], [FULL]),
     "softmax": ([FULL], [FULL]),
     "softmax_backward": ([FULL, FULL], [FULL]),
 }
@@ -43,7 +45,9 @@ def test_every_buffer_is_checked(target):
     )
     arrays, count = [*operands, *results], len(operands)
     for index, array in enumerate(arrays):
-        for wrong in (array[..., 1:], array.astype(np.int8)):
+        # A sum takes rows of any length.
+        shorter = array[1:] if target == "exp_sum" else array[..., 1:]
+        for wrong in (shorter, array.astype(np.int8)):
             changed = [*arrays[:index], wrong, *arrays[index + 1 :]]
             _assert_refused(target, changed[:count], changed[count:], "must be")
     _assert_refused(target, [*operands, FULL], results, "expected")
@@ -74,6 +78,6 @@ def test_a_scale_with_too_many_axes_is_refused():
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_sums_over_no_rows(target):
-    operands, results = ([a[:0] if a is FULL else a for a in side] for side in TARGETS[target])
+    operands, results = ([a[:0] if a.ndim > 1 else a for a in side] for side in TARGETS[target])
     for result in call_target(target, operands, results, ATTRIBUTES):
         np.testing.assert_array_equal(result, np.nan if target == "norm_moments" else 0)

@@ -102,6 +102,18 @@ def test_weights_with_an_axis_for_heads(function, expected):
     assert check(function, X, HEADS, BIAS) == expected
 
 
+def test_a_tied_embedding_is_read_where_it_lies():
+    tokens = np.arange(256) * 7 % 100
+
+    def decoder(table, bias):
+        return jnp.tanh(table[tokens] @ table.T + bias)
+
+    table = normal(320, 256) / 16
+    assert check(decoder, table, normal(320)) == ["dense+bias+tanh"]
+    step = jax.jit(jax.grad(lambda table: jax_mkl.accelerate(decoder)(table, 0.0).sum()))
+    assert "stablehlo.transpose" not in step.lower(table).as_text()
+
+
 def test_heads_transformed():
     assert "conv_filter_grad" in check_transformed(lambda x, w: jnp.tensordot(x, w, 1), X, HEADS)
 

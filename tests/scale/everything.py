@@ -20,6 +20,7 @@ from jax_mkl.ops.conv.fused import Stage, Stages, fused_conv
 from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.ops.layout.concatenate import concatenate
 from jax_mkl.ops.norm import channel_passes as passes
+from jax_mkl.ops.norm.exp_sum import exp_sum
 from jax_mkl.ops.recurrent.projected import recur
 from jax_mkl.ops.recurrent.recurrence import Cell
 
@@ -185,6 +186,10 @@ def attention(x):
     ]
 
 
+def exponentials(x):
+    return with_gradients(lambda x, shift: exp_sum(x, shift)[0], x, x[..., :1] + 2)
+
+
 FUNCTIONS = {
     f.__name__: f
     for f in (
@@ -196,6 +201,7 @@ FUNCTIONS = {
         smooth_layer,
         winograd,
         fusion,
+        exponentials,
         recurrent,
         attention,
     )

@@ -1,5 +1,5 @@
-// The targets behind layer norm, RMS norm and softmax. A scale with leading axes, which are the
-// first axes of x, makes separate problems.
+// The targets behind layer norm, RMS norm, softmax and log-sum-exp. A scale with leading axes,
+// which are the first axes of x, makes separate problems.
 #include "kernels/norm/rows.h"
 
 #include <algorithm>
@@ -168,10 +168,55 @@ void RunSoftmaxBackward(Call& call) {
   RowTasks(call, y, 1).For(all, [&](const Rows& rows, int64_t, int64_t, int) { loop(rows); });
 }
 
+Rows Float32RowsOf(const Array& x) {
+  Require(x.dtype == DType::kF32, "x must be float32, got ", x);
+  return RowsOf(x);
+}
+
+float* OneForEachRow(std::string_view name, const Array& array, const Array& x) {
+  return Vectors(name, array, x.dims.first(x.rank() - 1), 1);
+}
+
+// (x, shift) -> (the sum of exp(x - shift) over each row)
+void RunExpSum(Call& call) {
+  call.RequireCounts(2, 1);
+  const Array& x = call.Operand(0);
+  const Rows all = Float32RowsOf(x);
+  const float* shifts = OneForEachRow("shift", call.Operand(1), x);
+  float* sums = OneForEachRow("sum", call.Result(0), x);
+  if (x.size() == 0) {
+    std::fill_n(sums, call.Result(0).size(), 0.0f);
+    return;
+  }
+  const auto loop = JAX_MKL_DISPATCH(RowLoops, SumExponentials);
+  RowTasks(call, x, 1).For(all, [&](const Rows& rows, int64_t, int64_t, int) {
+    loop(rows, shifts, sums);
+  });
+}
+
+// (x, shift, dsum) -> (dsum * exp(x - shift))
+void RunExpSumBackward(Call& call) {
+  call.RequireCounts(3, 1);
+  const Array& x = call.Operand(0);
+  Rows all = Float32RowsOf(x);
+  const float* shifts = OneForEachRow("shift", call.Operand(1), x);
+  const float* factors = OneForEachRow("dsum", call.Operand(2), x);
+  all.out = DataLike("dx", call.Result(0), x);
+  if (x.size() == 0) return;
+  const auto loop = JAX_MKL_DISPATCH(RowLoops, ScaleExponentials);
+  RowTasks(call, x, 1).For(all, [&](const Rows& rows, int64_t, int64_t, int) {
+    loop(rows, shifts, factors);
+  });
+}
+
+constexpr Target kExpSum{"jax_mkl_exp_sum", RunExpSum, DescribeLoops};
+constexpr Target kExpSumBackward{"jax_mkl_exp_sum_backward", RunExpSumBackward, DescribeLoops};
 constexpr Target kRowNorm{"jax_mkl_row_norm", RunRowNorm, DescribeLoops};
 constexpr Target kRowNormBackward{"jax_mkl_row_norm_backward", RunRowNormBackward, DescribeLoops};
 constexpr Target kSoftmax{"jax_mkl_softmax", RunSoftmax, DescribeLoops};
 constexpr Target kSoftmaxBackward{"jax_mkl_softmax_backward", RunSoftmaxBackward, DescribeLoops};
+const Registration<kExpSum> exp_sum;
+const Registration<kExpSumBackward> exp_sum_backward;
 const Registration<kRowNorm> row_norm;
 const Registration<kRowNormBackward> row_norm_backward;
 const Registration<kSoftmax> softmax;

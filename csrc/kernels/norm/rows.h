@@ -1,5 +1,5 @@
-// Layer norm, RMS norm and softmax, which work along the last axis. A row is read from memory once
-// and stays in cache for the passes that follow.
+// Layer norm, RMS norm, softmax and sums of exponentials, which work along the last axis. A row is
+// read from memory once and stays in cache for the passes that follow.
 #pragma once
 
 #include <algorithm>
@@ -43,6 +43,9 @@ struct RowLoops {
   // Half types need `block`, of BlockRows(length) * length floats.
   static void Softmax(const Rows& rows, float* block);
   static void SoftmaxBackward(const Rows& rows);
+  // These two take float32, and one number for each of all rows in `shifts`, `sums` and `factors`.
+  static void SumExponentials(const Rows& rows, const float* shifts, float* sums);
+  static void ScaleExponentials(const Rows& rows, const float* shifts, const float* factors);
 };
 
 }  // namespace jax_mkl::norm

@@ -10,6 +10,9 @@ namespace {
 
 using namespace simd;
 
+// How far a single pass over the rows fetches ahead.
+constexpr int64_t kAheadBytes = 2048;
+
 using PerRow = std::array<float, kMostBlockRows>;
 
 struct Block {
@@ -220,6 +223,37 @@ void RowLoops<kSet>::Softmax(const Rows& rows, float* block) {
 template <Isa kSet>
 void RowLoops<kSet>::SoftmaxBackward(const Rows& rows) {
   WithFloatType(rows.dtype, [&]<class T>(T) { SoftmaxRowsBackward<T>(rows); });
+}
+
+template <Isa kSet>
+void RowLoops<kSet>::SumExponentials(const Rows& rows, const float* shifts, float* sums) {
+  const int64_t length = rows.length;
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const float* x = static_cast<const float*>(rows.x) + row * length;
+    const float shift = shifts[row];
+    sums[row] = Sums<1>(length, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+      Prefetch(x + at, kAheadBytes);
+      return std::array{Exp(Load(x + at, count) - shift)};
+    })[0];
+  }
+}
+
+template <Isa kSet>
+void RowLoops<kSet>::ScaleExponentials(const Rows& rows, const float* shifts,
+                                       const float* factors) {
+  const int64_t length = rows.length;
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const float* x = static_cast<const float*>(rows.x) + row * length;
+    float* y = static_cast<float*>(rows.out) + row * length;
+    const float shift = shifts[row], factor = factors[row];
+    // Part of a vector is slow to store, so a row may run into the next, which is written later.
+    const int64_t size = std::min(RoundUp(length, kLanes), (rows.end - row) * length);
+    ForVectors(size, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+      Prefetch(x + at, kAheadBytes);
+      Prefetch(y + at, kAheadBytes);
+      Store(y + at, Exp(Load(x + at, count) - shift) * factor, count);
+    });
+  }
 }
 
 template struct RowLoops<simd::kIsa>;

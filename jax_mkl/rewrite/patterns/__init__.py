@@ -7,7 +7,16 @@ from jax_mkl.ops.conv.general import channels_last
 from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.rewrite import layouts
 from jax_mkl.rewrite.graph import Graph
-from jax_mkl.rewrite.patterns import activations, attention, conv, dense, excitation, norms, pool
+from jax_mkl.rewrite.patterns import (
+    activations,
+    attention,
+    conv,
+    dense,
+    excitation,
+    logsumexp,
+    norms,
+    pool,
+)
 from jax_mkl.rewrite.rules import RULES
 
 _ANCHORS = frozenset({*(primitive.name for primitive in RULES), *norms.ANCHORS})
@@ -17,7 +26,7 @@ def is_anchor(eqn: Any) -> bool:
     """A program with no such equation has nothing to replace."""
     if eqn.primitive.name == "dot_general":
         return bool(dense.possible_weights(eqn))
-    return eqn.primitive.name in _ANCHORS
+    return eqn.primitive.name in _ANCHORS or logsumexp.is_anchor(eqn)
 
 
 def apply(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> None:
@@ -34,6 +43,7 @@ def apply(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> No
     dense.replace_all(graph, backend, fuses)
     if fuses:
         excitation.replace_all(graph, backend)
+        logsumexp.replace_all(graph, backend)
 
 
 def _expect_orders(graph: Graph) -> None:

@@ -17,19 +17,13 @@ from jax_mkl.core.backend import Backend
 from jax_mkl.core.routing import KERNEL_FLOATS, element_count
 from jax_mkl.ops.conv import costs, primitives
 from jax_mkl.ops.conv.geometry import DENSE
-from jax_mkl.rewrite.graph import Graph, Node
+from jax_mkl.rewrite.graph import Graph, Node, Value
 from jax_mkl.rewrite.layouts import long_axes, permuted
 from jax_mkl.rewrite.patterns.layer import Product, has_bias, replace_layer
 
 # Fewer channels leave our vectors partly empty.
 _NARROWEST = 16
 _SPLIT = "it is split across devices along an axis other than its input's first"
-
-
-def _may_be_split_unseen(aval: Any) -> bool:
-    """XLA multiplies shard by shard along any axis, where a custom call would gather most."""
-    mesh = aval.sharding.mesh
-    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
 def _as_matrix(shape: Sequence[Any], summed: Sequence[int]) -> tuple[Any, Any] | None:
@@ -57,7 +51,8 @@ def _objection(eqn: Any, index: int) -> str | None:
         return "the operands and the result differ in type"
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return "a named algorithm sets the types that it is computed in"
-    if _may_be_split_unseen(x) or _may_be_split_unseen(w):
+    # XLA multiplies shard by shard along any axis, where a custom call would gather most.
+    if sharding.may_be_split_unseen(x) or sharding.may_be_split_unseen(w):
         return "an automatic mesh may split it along any axis"
     if any(sharding.spec_of(w)) or any(permuted(sharding.spec_of(x), contracted[1 - index])):
         return _SPLIT
@@ -117,6 +112,10 @@ def _readings(node: Node) -> Iterator[Product]:
         # The result has the left operand's other axes, and then the right one's.
         first_row, channel = (0, len(rows)) if index else (count, 0)
         row_axes = (first_row + sorted(rows).index(axis) for axis in rows)
+        # The other direction sums a bias's gradient in a pass of its own, slow with many rows.
+        has_few_rows = element_count(x.aval) // inputs <= 8 * inputs
+        if has_few_rows and (untransposed := _before_transpose(w)):
+            w, is_out_in = untransposed, not is_out_in
         yield Product(
             # Weights that are (out, in) are those of the layer that this is the gradient of.
             op=primitives.input_grad if is_out_in else primitives.forward,
@@ -131,6 +130,13 @@ def _readings(node: Node) -> Iterator[Product]:
             outputs_axis=0 if is_out_in else 1,
             channel_axes=count,
         )
+
+
+def _before_transpose(w: Value) -> Value | None:
+    """A kernel reads a matrix either way round, so a tied embedding need not be copied."""
+    node = w.producer
+    is_flipped = node and node.name == "transpose" and tuple(node.params["permutation"]) == (1, 0)
+    return node.inputs[0] if node and is_flipped and node.inputs[0].order is None else None
 
 
 def replace_all(graph: Graph, backend: Backend, fuses: bool) -> None:

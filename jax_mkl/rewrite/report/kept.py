@@ -8,7 +8,7 @@ from jax_mkl.core.backend import Backend
 from jax_mkl.core.routing import element_count
 from jax_mkl.rewrite import calls, labels
 from jax_mkl.rewrite.graph import IDENTITIES, VIEWS, Node, Refusal, Value
-from jax_mkl.rewrite.patterns import attention, dense, norms, pool, single
+from jax_mkl.rewrite.patterns import attention, dense, logsumexp, norms, pool, single
 from jax_mkl.rewrite.patterns.reader import SUMS
 from jax_mkl.rewrite.report.row import Row, row_of
 from jax_mkl.rewrite.rules import RULES
@@ -49,7 +49,7 @@ def kept_row(node: Node, backend: Backend) -> Row | None:
     if node.name == "dot_general":
         return _product(node, backend)
     if node.name == "exp" and (name := _softmax_name(node)):
-        reason = _SOFTMAX if name == "softmax" else _NO_KERNEL
+        reason = _SOFTMAX if name == "softmax" else logsumexp.WHAT_IS_TAKEN
         return row_of(name, node.inputs, node.outputs, reason=reason)
     if node.name in ("rsqrt", "sqrt") and (x := _normalised_by_given_spread(node)):
         return row_of("batch_norm", [x], [x], reason=_FROZEN_NORM)

@@ -152,6 +152,8 @@ def _profile(entries: Sequence[Entry], steps: dict[str, Step], runs: Sequence[Ru
 
 
 def _kind(op: str) -> str:
+    if "logsumexp" in op or "exp_sum" in op:
+        return "softmax"
     return next((kind for kind in _KINDS if kind in op), _OTHER)
 
 

@@ -8,6 +8,7 @@ from jax_mkl.rewrite.report.row import Row
 _NOTHING = "There is nothing to change. profile() shows whether it matters."
 # The first whose pattern is found in the reason.
 _BY_REASON = {
+    "a kernel takes only a float32 argument": _NOTHING,
     r'backend\("xla"\)': 'Use backend("auto"), which is the default.',
     "without its extension": "Install jax_mkl again, with its extension.",
     "does not enter": "If the function that it is given has layers, accelerate that too.",

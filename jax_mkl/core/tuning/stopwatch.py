@@ -77,12 +77,12 @@ def synthetic(array: Shaped) -> jax.Array:
     """Values on a CPU that are valid for any operand, and that take no kernel's slow path.
 
     Floats are near 1, as a scale or a variance may be. Integers are 0, as an offset in a workspace,
-    an index or a zero point may be.
+    an index or a zero point may be. Booleans are True, since a kernel skips what a mask hides.
     """
     if jnp.issubdtype(array.dtype, jnp.floating):
         period = np.random.default_rng(0).uniform(0.5, 1.5, _PERIOD).astype(array.dtype)
     else:
-        period = np.zeros(_PERIOD, array.dtype)
+        period = np.full(_PERIOD, array.dtype == np.bool_, array.dtype)
     size = math.prod(array.shape)
     values = np.tile(period, size // _PERIOD + 1)[:size].reshape(array.shape)
     return jax.device_put(values, jax.local_devices(backend="cpu")[0])

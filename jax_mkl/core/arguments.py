@@ -43,6 +43,18 @@ def real_array(op: str, name: str, value: Any) -> jax.Array:
         raise ValueError(f"{op}: {name} is too large for JAX's integers, got {value!r}") from None
 
 
+def broadcastable(op: str, name: str, value: Any, shape: Sequence[int], reason: str) -> jax.Array:
+    """A real array that broadcasts to ``shape``. ``reason`` says what that shape is for."""
+    array = real_array(op, name, value)
+    sizes = zip(reversed(array.shape), reversed(shape), strict=False)
+    if array.ndim > len(shape) or not all(size in (1, full) for size, full in sizes):
+        raise ValueError(
+            f"{op}: {name} must have shape {tuple(shape)}, or broadcast to it, for {reason}, got "
+            f"{array.shape}"
+        )
+    return array
+
+
 def float_dtype(dtype: Any) -> np.dtype:
     """For integers and booleans, the float type that ``jnp.mean`` would give."""
     if jnp.issubdtype(dtype, jnp.floating):

@@ -11,10 +11,10 @@ import numpy as np
 
 from jax_mkl.core.arguments import (
     as_float,
+    broadcastable,
     float_dtype,
     is_real_number,
     parse_axes,
-    real_array,
     static,
 )
 from jax_mkl.core.custom_call import Shaped
@@ -59,14 +59,7 @@ def optional_array(
     """None, or an array that broadcasts to ``shape``."""
     if value is None:
         return None
-    array = real_array(op, name, value)
-    sizes = zip(reversed(array.shape), reversed(shape), strict=False)
-    if array.ndim > len(shape) or not all(size in (1, full) for size, full in sizes):
-        raise ValueError(
-            f"{op}: {name} must have shape {tuple(shape)}, or broadcast to it, for an input of "
-            f"shape {x.shape}, got {array.shape}"
-        )
-    return array
+    return broadcastable(op, name, value, shape, f"an input of shape {x.shape}")
 
 
 def result_dtype(op: str, dtype: Any, *arrays: jax.Array | None) -> np.dtype:

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_mkl.core import sharding
 from jax_mkl.core.arguments import (
     LARGEST,
     broadcast_to,
+    broadcastable,
     flag,
     float_dtype,
     is_sequence,
@@ -90,17 +92,6 @@ def gru(
     return y, h
 
 
-def _fitting(op: str, name: str, value: Any, shape: Sequence[int], reason: str) -> jax.Array:
-    array = real_array(op, name, value)
-    sizes = zip(reversed(array.shape), reversed(shape), strict=False)
-    if array.ndim > len(shape) or not all(size in (1, full) for size, full in sizes):
-        raise ValueError(
-            f"{op}: {name} must have shape {tuple(shape)}, or broadcast to it, for {reason}, got "
-            f"{array.shape}"
-        )
-    return array
-
-
 def _parse_lengths(op: str, lengths: Any, x: jax.Array) -> jax.Array:
     if not isinstance(lengths, jax.Array) and (is_sequence(lengths) or np.isscalar(lengths)):
         is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(lengths))
@@ -111,7 +102,7 @@ def _parse_lengths(op: str, lengths: Any, x: jax.Array) -> jax.Array:
     if isinstance(lengths, np.ndarray) and (lengths.dtype.kind in "iu" or not lengths.size):
         # JAX would keep only the low 32 bits.
         lengths = np.clip(lengths.astype(np.float64), 0, LARGEST).astype(np.int32)
-    array = _fitting(op, "lengths", lengths, x.shape[:-2], f"x of shape {x.shape}")
+    array = broadcastable(op, "lengths", lengths, x.shape[:-2], f"x of shape {x.shape}")
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{op}: lengths must be made of integers, got {array.dtype}")
     return array
@@ -144,16 +135,22 @@ def _checked(
             f"{w_input.shape}"
         )
     vectors = [
-        None if value is None else _fitting(op, name, value, (width,), reason)
+        None if value is None else broadcastable(op, name, value, (width,), reason)
         for name, value in biases.items()
     ]
     shape = (*x.shape[:-2], hidden)
-    state = [_fitting(op, name, value, shape, reason) for name, value in states.items()]
+    state = [broadcastable(op, name, value, shape, reason) for name, value in states.items()]
     lengths = None if lengths is None else _parse_lengths(op, lengths, x)
     outputs: Outputs = _layer(
         cell, flag(op, "reverse", reverse), x, (w_input, w_hidden), vectors, state, lengths
     )
     return outputs
+
+
+def _mask(lengths: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    dtype = lengths.dtype if lengths.itemsize >= 4 else np.int32
+    steps = jnp.expand_dims(jnp.arange(shape[-1], dtype=dtype), range(lengths.ndim))
+    return jnp.broadcast_to(steps < lengths.astype(dtype)[..., None], shape)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -178,11 +175,7 @@ def _layer(
     ]
     mask = None
     if lengths is not None:
-        is_unsigned = jnp.issubdtype(lengths.dtype, jnp.unsignedinteger)
-        counter = np.uint32 if is_unsigned else np.int32
-        steps = jnp.arange(x.shape[-2], dtype=counter)
-        wide = lengths.astype(jnp.promote_types(lengths.dtype, counter))
-        mask = jnp.broadcast_to(steps.astype(wide.dtype) < wide[..., None], x.shape[:-1])
+        x, mask = sharding.align([x, _mask(lengths, x.shape[:-1])], [x.ndim - 2] * 2)
         # The padding may hold anything, and the gradient of w_input multiplies it.
         x = jnp.where(mask[..., None], x, 0)
     projected = dense.apply_filter(dense.forward, x, w_input, bias, geometry=DENSE)

@@ -63,7 +63,8 @@ def _rounded(arrays: Arrays, results: Sequence[Shaped]) -> list[jax.Array]:
 
 
 def _where(live: jax.Array, arrays: Arrays, others: Arrays | None = None) -> list[jax.Array]:
-    pairs = zip(arrays, others or [0] * len(arrays), strict=True)
+    fills: Sequence[Any] = others or [0] * len(arrays)
+    pairs = zip(arrays, fills, strict=True)
     return [jnp.where(live[..., None], array, other) for array, other in pairs]
 
 
@@ -73,7 +74,7 @@ def _times(h: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def _over_time(
-    step: Callable[..., tuple[Arrays, Arrays]],
+    step: Callable[..., tuple[Any, Arrays]],
     state: Arrays,
     sequences: Arrays,
     axis: int,

@@ -18,7 +18,7 @@ from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.derivatives import jvp_of, lax_derived_op, wanted
 from jax_mkl.core.primitive import Op, mapped_axis_first
-from jax_mkl.core.routing import Run, tangent_route
+from jax_mkl.core.routing import Route, Run, tangent_route
 from jax_mkl.ops.conv import primitives as dense
 from jax_mkl.ops.conv.geometry import DENSE
 from jax_mkl.ops.recurrent import formulas, routes
@@ -46,25 +46,24 @@ def _recurrent_op(
         mapped = op(*moved, **params)
         return mapped, [position] * len(mapped)
 
-    def split(op: Op, devices: int, first: Shaped, **params: Any) -> Run | None:
+    def split(op: Op, devices: int, first: Shaped, *, backend: Backend, **params: Any) -> Run:
         """The batch as one instance for each device, each with a copy of the weights."""
-        if not params["recurrence"].time_axis(first) or jax.export.is_symbolic_dim(first.shape[0]):
-            return None
-        count = math.gcd(devices, first.shape[0])
+        has_batch = params["recurrence"].time_axis(first) > 0
+        is_known = not jax.export.is_symbolic_dim(first.shape[0])
+        count = math.gcd(devices, first.shape[0]) if has_batch and is_known else 1
+
+        def call(*operands: jax.Array) -> Sequence[jax.Array]:
+            # To bind the op again would have it split again.
+            chosen = op.route(*operands, **params)
+            assert isinstance(chosen, Route)
+            return chosen.run(*operands)
 
         def run(*operands: jax.Array) -> Sequence[jax.Array]:
             if count == 1 or instance_axes(operands[-weights]):
-                return whole(*operands)
+                return call(*operands)
             cut = (a.reshape(count, len(a) // count, *a.shape[1:]) for a in operands[:-weights])
             copies = (jnp.broadcast_to(a, (count, *a.shape)) for a in operands[-weights:])
-            return [jax.lax.collapse(result, 0, 2) for result in whole(*cut, *copies)]
-
-        def whole(*operands: jax.Array) -> Sequence[jax.Array]:
-            # To bind the op again would have it split again.
-            options = {key: value for key, value in params.items() if key != "backend"}
-            chosen: Any = op.route(*operands, **options)
-            outputs: Sequence[jax.Array] = chosen.run(*operands)
-            return outputs
+            return [jax.lax.collapse(result, 0, 2) for result in call(*cut, *copies)]
 
         return run
 
@@ -88,7 +87,7 @@ def _jvp(
     *outputs, gates, extra, previous = results
     mask, w = primals[1], primals[-2]
     dprojected, _, *dstate, dw, dbias = tangents
-    drives = [dprojected, ad.Zero(jax.typeof(primals[0]).to_tangent_aval())]
+    drives: list[Any] = [dprojected, ad.Zero(jax.typeof(primals[0]).to_tangent_aval())]
     if not (isinstance(dw, ad.Zero) and isinstance(dbias, ad.Zero)):
         drives[1] = dense.apply_filter(
             dense.forward,
@@ -99,8 +98,7 @@ def _jvp(
             backend=backend,
         )
     if recurrence.cell.drives == 1:
-        moving = [drive for drive in drives if not isinstance(drive, ad.Zero)] or drives[:1]
-        drives = [sum(moving[1:], moving[0])]
+        drives = [ad.add_tangents(*drives)]
     linear = map(ad.instantiate_zeros, [*drives, *dstate])
     operands = gates, mask, extra, previous, *linear, w
     return outputs, _tangent(*operands, recurrence=recurrence, backend=backend)

@@ -35,6 +35,7 @@ from jax_mkl.ops.pool.winners import (
     max_unpool,
 )
 from jax_mkl.ops.recurrent.api import gru, lstm
+from jax_mkl.ops.resize.api import resize
 from jax_mkl.rewrite.accelerate import accelerate
 from jax_mkl.rewrite.enable import disable, enable
 from jax_mkl.rewrite.explain import explain
@@ -82,6 +83,7 @@ __all__ = [
     "reduce_max",
     "reduce_min",
     "reorder",
+    "resize",
     "rms_norm",
     "slice",
     "softmax",

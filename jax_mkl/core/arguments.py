@@ -209,18 +209,22 @@ def parse_data_format(op: str, data_format: Any) -> tuple[bool, int | None]:
     )
 
 
-def parse_layout(op: str, data_format: Any, shape: Sequence[int], name: str, sizes: Any) -> Layout:
+def parse_layout(
+    op: str, data_format: Any, shape: Sequence[int], name: str, sizes: Any, any_rank: bool = False
+) -> Layout:
     """The layout of ``shape``, given an argument with one of its ``sizes`` per spatial axis.
 
-    An int for ``sizes`` means that there is exactly one batch axis.
+    An int for ``sizes`` means that there is exactly one batch axis. ``any_rank`` allows more than
+    three spatial axes.
     """
     channels_last, spelled_rank = parse_data_format(op, data_format)
     rank = len(sizes) if is_sequence(sizes) else len(shape) - 2
     given = f"{name}={sizes!r} with an input of shape {tuple(shape)} means {max(rank, 0)}"
     if not is_sequence(sizes):
         given += " (an int stands for every axis but one batch axis and the channels)"
-    if not 1 <= rank <= 3:
-        raise ValueError(f"{op}: there must be 1 to 3 spatial axes, but {given}")
+    if rank < 1 or (rank > 3 and not any_rank):
+        allowed = "1 or more" if any_rank else "1 to 3"
+        raise ValueError(f"{op}: there must be {allowed} spatial axes, but {given}")
     if spelled_rank not in (None, rank):
         raise ValueError(
             f"{op}: data_format={data_format!r} has {spelled_rank} spatial axes, but {given}"

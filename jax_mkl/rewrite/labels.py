@@ -15,7 +15,7 @@ from jax_mkl.core import compat
 from jax_mkl.core.backend import Backend, current_backend
 from jax_mkl.core.compat import hooks
 from jax_mkl.rewrite.hook import Hook
-from jax_mkl.rewrite.patterns import norms
+from jax_mkl.rewrite.patterns import norms, resize
 from jax_mkl.rewrite.rules import RULES
 
 # A rewrite has seen the equation, or the one that it derives from. No later rewrite may take it.
@@ -25,7 +25,7 @@ REPLACEMENT = "replacement"
 _BACKEND = "backend"
 
 # The primitives that a match starts from.
-_ANCHORS = (*RULES, lax.dot_general_p, *(getattr(lax, f"{name}_p") for name in norms.ANCHORS))
+_ANCHORS = (*RULES, *(getattr(lax, f"{name}_p") for name in (*resize.STEPS, *norms.ANCHORS)))
 
 
 def add(name_stack: Any, name: str, value: str = "") -> Any:

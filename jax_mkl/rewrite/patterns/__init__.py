@@ -16,6 +16,7 @@ from jax_mkl.rewrite.patterns import (
     logsumexp,
     norms,
     pool,
+    resize,
 )
 from jax_mkl.rewrite.rules import RULES
 
@@ -26,11 +27,12 @@ def is_anchor(eqn: Any) -> bool:
     """A program with no such equation has nothing to replace."""
     if eqn.primitive.name == "dot_general":
         return bool(dense.possible_weights(eqn))
-    return eqn.primitive.name in _ANCHORS or logsumexp.is_anchor(eqn)
+    return eqn.primitive.name in _ANCHORS or logsumexp.is_anchor(eqn) or resize.is_anchor(eqn)
 
 
 def apply(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> None:
     activations.name_clamps(graph)
+    resize.replace_all(graph, backend)
     _expect_orders(graph)
     if fuses:  # Before the dense layers, which would take its products or its scale.
         attention.replace_all(graph, backend)
@@ -48,7 +50,9 @@ def apply(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> No
 
 def _expect_orders(graph: Graph) -> None:
     for node in graph.schedule():
-        if node.name == "conv_general_dilated":
+        if isinstance(kernel := node.kernel, resize.Resize):
+            node.output.order = kernel.result.order(kernel.source_order(kernel.source.order))
+        elif node.name == "conv_general_dilated":
             node.output.order = channels_last(node.params["dimension_numbers"].out_spec)
         elif node.name == "dot_general":
             node.output.order = product.y_order if (product := dense.product_of(node)) else None

@@ -15,6 +15,7 @@ from jax_mkl.rewrite.rules import RULES
 
 _NOT_ENTERED = "accelerate does not enter this primitive, so the program in it runs as it is"
 _LEFT_WITH_ITS_LAYER = "its layer was left to XLA, with its gradients, before those were taken"
+_MOVING_RESIZE = "its scale or translation is an array, whose values are not known while tracing"
 _NO_KERNEL = "jax_mkl has no kernel for it"
 _SOFTMAX = "a stock softmax is not replaced"
 _FROZEN_NORM = "its statistics are given and it is not folded, so XLA applies it in one pass"
@@ -118,6 +119,8 @@ def _product(node: Node, backend: Backend) -> Row | None:
     if not contracted:
         return None  # It is an elementwise product.
     reason = dense.why_left(node, backend)
+    if is_in_a_resize(node.eqn) and not any(map(_is_fixed, node.inputs)) and backend != "xla":
+        reason = _MOVING_RESIZE
     return row_of(product_name(node), node.inputs, node.outputs, reason=reason)
 
 

@@ -18,6 +18,7 @@ _BY_REASON = {
     "already replaced": "Add the bias before the mask, or mask with -inf.",
     "different numbers": "Combine the masks, or give them one number.",
     "rounds the scores": "Keep the scores in float32, or round the queries, keys and values too.",
+    "scale or translation": "If they are fixed, call jax_mkl.resize, which has align_corners.",
     "stock softmax": "Call jax_mkl.softmax, which has a kernel.",
     "rows by .* weights": "Use a larger batch, or multiply several inputs at once.",
     "differ in type": "Give both operands and the result one type.",
@@ -30,13 +31,10 @@ _BY_REASON = {
     "inverse spread": "Call jax_mkl's norm of that name, which brings its own derivative.",
 }
 _FORCE = 'backend("native") would force a kernel, which is likely to be no faster.'
-_RESIZE = 'Resize with the method "nearest", which needs no product, if that is good enough.'
 
 
 def remedy_for(row: Row) -> str | None:
     if row.reason is None:
         return None
-    if row.op == "resize":
-        return _RESIZE
     found = (remedy for pattern, remedy in _BY_REASON.items() if re.search(pattern, row.reason))
     return next(found, _FORCE if isinstance(row.reason, Objection) else _NOTHING)

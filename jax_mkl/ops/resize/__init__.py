@@ -1,0 +1,1 @@
+"""Resizing, as a product with a sparse matrix along each axis."""

@@ -1,0 +1,107 @@
+"""Arrays that a program computes from coordinates alone, such as a resize's weights.
+
+XLA evaluates them, since how it rounds decides which pixel is the nearest.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mkl.core.tuning.stopwatch import apart
+from jax_mkl.rewrite.graph import IDENTITIES, VIEWS, Node, Value
+from jax_mkl.rewrite.layouts import ELEMENTWISE
+
+_CHEAP = (
+    ELEMENTWISE | VIEWS | {"iota", "sinpi", "slice", "concatenate", "reduce_sum", "scatter-add"}
+)
+_QUICKLY = {"xla_backend_optimization_level": 0}
+_MOST_STEPS = 256
+_MOST_ELEMENTS = 2**27
+
+
+@dataclass(frozen=True)
+class _Literal:
+    data: bytes
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Equation:
+    primitive: Any
+    operands: tuple[int, ...]  # Earlier steps.
+    params: tuple[tuple[str, Any], ...]
+
+
+# The last step gives the array. Equal recipes, from any program, give equal arrays.
+Recipe = tuple[_Literal | _Equation, ...]
+
+
+def is_coordinate(eqn: Any) -> bool:
+    """Positions, as opposed to the integers that masks and one-hot matrices are made of."""
+    return eqn.primitive.name == "iota" and jnp.issubdtype(eqn.params["dtype"], jnp.floating)
+
+
+def recipe_of(table: Value) -> Recipe | None:
+    """None unless the value is computed from coordinates and literals alone, in a few steps."""
+    values, stack = {table}, [table]
+    while stack:
+        value = stack.pop()
+        if value.literal is not None:
+            continue
+        if not (value.producer and _is_cheap(value.producer)) or len(values) > _MOST_STEPS:
+            return None
+        stack += set(value.producer.inputs) - values
+        values.update(value.producer.inputs)
+    if not any(value.producer and is_coordinate(value.producer.eqn) for value in values):
+        return None
+
+    steps: list[_Literal | _Equation] = []
+    places: dict[Value, int] = {}
+    for value in sorted(values, key=lambda value: value.number):
+        if (node := value.producer) is None:
+            data = np.asarray(value.literal, value.dtype).tobytes()
+            steps.append(_Literal(data, value.dtype, value.shape))
+        elif node.name in IDENTITIES:
+            places[value] = places[node.inputs[0]]
+            continue
+        else:
+            # It is evaluated on one device, whatever the program's mesh.
+            params = ((key, None if "sharding" in key else v) for key, v in node.params.items())
+            operands = tuple(places[operand] for operand in node.inputs)
+            steps.append(_Equation(node.eqn.primitive, operands, tuple(params)))
+        places[value] = len(steps) - 1
+    return tuple(steps)
+
+
+def _is_cheap(node: Node) -> bool:
+    shape = node.output.shape if node.name in _CHEAP else None
+    is_static = shape is not None and not any(map(jax.export.is_symbolic_dim, shape))
+    return is_static and 0 < np.prod(shape, dtype=object) <= _MOST_ELEMENTS
+
+
+@lru_cache(maxsize=256)
+def nonzeros(recipe: Recipe) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+    """The places of the entries that are not zero, as ``numpy.nonzero`` gives them, and those."""
+
+    def program() -> jax.Array:
+        arrays: list[Any] = []
+        for step in recipe:
+            if isinstance(step, _Literal):
+                arrays.append(np.frombuffer(step.data, step.dtype).reshape(step.shape))
+            else:
+                operands = (arrays[index] for index in step.operands)
+                arrays.append(step.primitive.bind(*operands, **dict(step.params)))
+        return jnp.asarray(arrays[-1])
+
+    def evaluate() -> np.ndarray:
+        with jax.enable_x64(True):  # Each step names its own dtype.
+            return np.asarray(jax.jit(program).lower().compile(_QUICKLY)())
+
+    table = apart(evaluate)
+    places = np.nonzero(table)
+    return places, table[places]

@@ -16,7 +16,7 @@ import numpy as np
 
 from jax_mkl.core import native
 from jax_mkl.core.backend import using
-from jax_mkl.sweep import attention, conv, fused, norm, pool, recurrent, reorder
+from jax_mkl.sweep import attention, conv, fused, norm, pool, recurrent, reorder, resize
 from jax_mkl.sweep.experiment import Case, Experiment
 
 FAMILIES = {
@@ -25,6 +25,7 @@ FAMILIES = {
     "norm": norm.draw,
     "reorder": reorder.draw,
     "fused": fused.draw,
+    "resize": resize.draw,
     "recurrent": recurrent.draw,
     "attention": attention.draw,
 }
@@ -42,6 +43,7 @@ _TURNS = (
     "conv",
     "norm",
     "fused",
+    "resize",
     "recurrent",
     "attention",
 )

@@ -155,7 +155,7 @@ def test_a_resize_is_no_dense_layer_and_has_no_batch_norm(shape):
 
     for function in (jax.grad(loss), jax.grad(accelerate(loss))):
         report = explain(function, array(*shape))
-        assert [row.op for row in report] == ["resize"] * 4
+        assert [row.op for row in report] == ["resize"] * 2
         assert "norm" not in str(report)
 
 

@@ -190,6 +190,14 @@ def exponentials(x):
     return with_gradients(lambda x, shift: exp_sum(x, shift)[0], x, x[..., :1] + 2)
 
 
+def resizing(x):
+    return [
+        *with_gradients(lambda x: jax_mkl.resize(x, (13, 4), "cubic"), x),
+        *with_gradients(lambda x: jax_mkl.resize(x, (18,), "nearest"), x),
+        jax_mkl.resize(x, (9, 5), align_corners=True, data_format="NCHW"),
+    ]
+
+
 FUNCTIONS = {
     f.__name__: f
     for f in (
@@ -202,6 +210,7 @@ FUNCTIONS = {
         winograd,
         fusion,
         exponentials,
+        resizing,
         recurrent,
         attention,
     )

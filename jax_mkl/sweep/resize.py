@@ -68,7 +68,7 @@ class Resize:
     def matrices(self) -> dict[int, np.ndarray]:
         sizes = enumerate(zip(self.before, self.after, strict=True), 2 - self.channels_last)
         options = self.method, self.antialias, self.align_corners
-        return {axis: oracle.matrix(*pair, *options) for axis, pair in sizes}
+        return {axis: oracle.matrix(old, new, *options) for axis, (old, new) in sizes}
 
     def experiment(self, random: np.random.Generator) -> Experiment:
         resize = partial(

@@ -222,11 +222,12 @@ def test_an_eager_gradient_may_branch_on_values(lowered_calls):
 
 @pytest.mark.parametrize("wrap", [jax.jit, same], ids=["jitted", "eager"])
 def test_the_gradient_of_what_was_left_is_left(lowered_calls, wrap):
-    """No product in this resize is a dense layer, but one in its gradient looks like one."""
-    image = jnp.ones((8, 32, 32, 64))
+    """No product in this function is a dense layer, but one in its gradient looks like one."""
+    image, weights = jnp.ones((8, 32, 32, 64)), jnp.ones((32, 64))
 
+    @jax.jit
     def resized(image):
-        return jnp.square(jax.image.resize(image, (8, 64, 64, 64), "linear")).sum()
+        return jnp.square(jnp.einsum("nhwc,hp,wq->npqc", image, weights, weights)).sum()
 
     gradient = jax.make_jaxpr(jax.grad(resized))(image)
     with enabled():

@@ -16,7 +16,7 @@ from tests.rewrite.comparing import (
     normal,
     with_gradients,
 )
-from tests.support import custom_calls
+from tests.support import custom_calls, targets_in
 
 keras = library("keras")
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -137,11 +137,19 @@ def test_between_channels_first_layers_nothing_is_transposed(native, method):
 
 
 @pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
-@pytest.mark.parametrize("method", ["nearest", "bilinear", "bicubic", "lanczos3", "lanczos5"])
-def test_keras(native, method, data_format):
-    layer = keras.layers.UpSampling2D(2, data_format, method)
+def test_keras(native, data_format):
+    methods = ["nearest", "bilinear", "bicubic", "lanczos3", "lanczos5"]
+    layers = [keras.layers.UpSampling2D(2, data_format, method) for method in methods]
     x = X if data_format == "channels_last" else X.transpose(0, 3, 1, 2)
-    assert custom_calls(jax_mkl.accelerate(lambda x: layer(x)), x) == ["resize"]
+
+    def each(x):
+        return [layer(x) for layer in layers]
+
+    expected = jax.jit(each)(x)
+    with enabled():
+        compiled = jax.jit(each).lower(x).compile()
+    assert targets_in(compiled) == ["resize"] * len(methods)
+    assert_close(compiled(x), expected, 1e-5)
 
 
 def test_enable_takes_them_under_the_backend_that_they_were_traced_with():

@@ -26,10 +26,10 @@ class Matrix:
     ) -> "Matrix":
         """``sizes`` are the input's and the output's. Taps come in any order, and repeats add."""
         input_size, output_size = sizes
-        places, which = np.unique(outputs.astype(np.int64) * input_size + inputs, False, True)
+        places, which = np.unique(outputs * input_size + inputs, return_inverse=True)
         sums = np.bincount(which.ravel(), weights.ravel(), len(places))
-        kept = sums != 0
-        return Matrix(input_size, output_size, *np.divmod(places[kept], input_size), sums[kept])
+        outputs, inputs = np.divmod(places[sums != 0], input_size)
+        return Matrix(input_size, output_size, outputs, inputs, sums[sums != 0])
 
     @staticmethod
     def selecting(input_size: int, indices: np.ndarray) -> "Matrix":

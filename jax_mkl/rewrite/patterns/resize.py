@@ -94,7 +94,7 @@ def replace_all(graph: Graph, backend: Backend) -> None:
             found[node.output] = (earlier and _joined(earlier, step)) or step
     # The longest comes first, and takes the steps that only it needs out of the graph.
     for value, resize in reversed(found.items()):
-        if value.producer in graph and not _is_best_fused(resize):
+        if value.producer and value.producer in graph and not _is_best_fused(resize):
             if (reason := _refusal(resize)) is None:
                 graph.install(resize.steps[-1], resize)
             elif resize.steps[-1].name != "reshape":

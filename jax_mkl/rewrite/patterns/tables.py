@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_mkl.core.routing import element_count
 from jax_mkl.core.tuning.stopwatch import apart
 from jax_mkl.rewrite.graph import IDENTITIES, VIEWS, Node, Value
 from jax_mkl.rewrite.layouts import ELEMENTWISE
@@ -79,9 +80,9 @@ def recipe_of(table: Value) -> Recipe | None:
 
 
 def _is_cheap(node: Node) -> bool:
-    shape = node.output.shape if node.name in _CHEAP else None
-    is_static = shape is not None and not any(map(jax.export.is_symbolic_dim, shape))
-    return is_static and 0 < np.prod(shape, dtype=object) <= _MOST_ELEMENTS
+    if node.name not in _CHEAP or any(map(jax.export.is_symbolic_dim, node.output.shape)):
+        return False
+    return 0 < element_count(node.output.aval) <= _MOST_ELEMENTS
 
 
 @lru_cache(maxsize=256)

@@ -24,7 +24,7 @@ def matrix(
     centres = (np.arange(after) + 0.5) * step - 0.5
     if align_corners:
         step = (before - 1) / (after - 1) if after > 1 else 0
-        centres = np.arange(after) * step
+        centres = np.arange(after, dtype=np.float64) * step
     if method == "nearest":
         return np.eye(before)[np.floor(centres + 0.5 + 1e-9).astype(int)]
 

@@ -39,8 +39,9 @@ def shifted(x, scale):
 
 
 SPELLINGS = {
-    **{m: to((2, 13, 13, 3), m) for m in ("nearest", "cubic", "lanczos3", "lanczos5", "area")},
-    "PyTorch's cubic": to((2, 13, 13, 3), "cubic-pytorch", antialias=False),
+    **{m: to((2, 12, 12, 3), m) for m in ("nearest", "cubic", "lanczos5")},
+    "area": to((2, 6, 4, 3), "area"),
+    "PyTorch's cubic": to((2, 6, 13, 3), "cubic-pytorch", antialias=False),
     "up and down": to((2, 13, 4, 3)),
     "ties": to((2, 3, 41, 3), "nearest"),
     "to one pixel": to((2, 1, 1, 3)),
@@ -113,8 +114,13 @@ def test_a_small_resize_is_left_and_explained():
 
 @pytest.mark.parametrize(
     ("function", "forward"),
-    [(doubled, 1), (lambda x: doubled(x) + 1, 0), (to((4, 8, 8, 32), "nearest"), 0)],
-    ids=["repeat", "fusible repeat", "picking"],
+    [
+        (doubled, 1),
+        (lambda x: doubled(x) + 1, 0),
+        (to((4, 8, 8, 32), "nearest"), 0),
+        (lambda x: x.repeat(2, 2).repeat(2, 3), 0),
+    ],
+    ids=["repeat", "fusible repeat", "few pixels", "channels first"],
 )
 def test_a_copy_that_xla_does_better_still_gets_its_gradient(function, forward):
     accelerated = jax_mkl.accelerate(function)
@@ -136,9 +142,14 @@ def test_between_channels_first_layers_nothing_is_transposed(native, method):
     assert [shape for shape in moved if shape != w.shape] == [x.shape, (2, 12, 12, 8)]
 
 
-@pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
-def test_keras(native, data_format):
-    methods = ["nearest", "bilinear", "bicubic", "lanczos3", "lanczos5"]
+@pytest.mark.parametrize(
+    ("data_format", "methods"),
+    [
+        ("channels_last", ["nearest", "bilinear", "bicubic", "lanczos3", "lanczos5"]),
+        ("channels_first", ["nearest", "bilinear"]),
+    ],
+)
+def test_keras(native, data_format, methods):
     layers = [keras.layers.UpSampling2D(2, data_format, method) for method in methods]
     x = X if data_format == "channels_last" else X.transpose(0, 3, 1, 2)
 

@@ -13,6 +13,8 @@ namespace {
 using namespace simd;
 
 constexpr int kMostVectors = 4;
+// From this length on, memset is the quickest way to clear a line.
+constexpr int64_t kLongLine = 512;
 
 // A line is taken kVectors vectors at a time. Its last vectors overlap those before them, since a
 // masked store is slow on some processors. With kVectors = 0 it is shorter than one vector.
@@ -62,6 +64,10 @@ void Sum(const Matrix& matrix, const Block& block, const Lines& from, const Line
     return;
   }
   for (int64_t i = outputs.begin; i < outputs.end; ++i, out += out_stride) {
+    if (!kStreams && starts[i] == starts[i + 1] && length >= kLongLine) {
+      std::memset(static_cast<void*>(out), 0, length * sizeof(Out));
+      continue;
+    }
     for (int64_t at = 0; at < length; at += width) sum(i, std::min(at, length - width), out);
   }
 }

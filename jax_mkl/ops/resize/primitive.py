@@ -1,8 +1,8 @@
 """The op behind every resize. It is linear, and its transpose is itself with other matrices.
 
 ``matrices`` has an entry for each of the operand's last axes, from the first one that is resized
-on. It is None for an axis that stays as it is. ``fusible`` says that XLA could compute the result
-within the one op that reads it.
+on. It is None for an axis that stays as it is. ``objection`` is a caller's reason to leave this one
+call to XLA, which does not hold for the gradient.
 """
 
 import math
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mkl.core.backend import Backend
-from jax_mkl.core.custom_call import CustomCall, Shaped, nominal_shape
+from jax_mkl.core.custom_call import CustomCall, Shaped
 from jax_mkl.core.primitive import Op
 from jax_mkl.core.routing import (
     Declined,
@@ -30,8 +30,6 @@ Matrices = tuple[Matrix | None, ...]
 
 _FEWEST_ELEMENTS = 2**10
 _FEWEST_COPIED_ELEMENTS = 2**16
-# Pixels with fewer channels are transposed in the kernel, which a plain copy need not do.
-_FEWEST_REPEATED_CHANNELS = 16
 # A call's attributes are compiled as text.
 _MOST_TAPS = 2**20
 
@@ -100,7 +98,7 @@ def _call(result: Shaped, group: dict[int, Matrix], batch_axes: int) -> CustomCa
     return CustomCall("jax_mkl_resize", [result], attributes, batch_axes)
 
 
-def _route(x: Shaped, *, matrices: Matrices, fusible: bool = False) -> Route | Declined:
+def _route(x: Shaped, *, matrices: Matrices, objection: str | None = None) -> Route | Declined:
     if refusal := dtype_refusal(x):
         return refusal
     groups, calls, result = _groups(matrices), [], x
@@ -113,22 +111,18 @@ def _route(x: Shaped, *, matrices: Matrices, fusible: bool = False) -> Route | D
             (x,) = call(x)
         return [x]
 
-    return Route(run, calls[0].kernel(x), _objection(x, result, _by_axis(matrices), fusible))
+    reason = Fuses(objection) if objection else _objection(x, result, matrices)
+    return Route(run, calls[0].kernel(x), reason)
 
 
-def _objection(x: Shaped, y: Shaped, by_axis: dict[int, Matrix], fusible: bool) -> str | None:
-    each = by_axis.values()
+def _objection(x: Shaped, y: Shaped, matrices: Matrices) -> str | None:
+    each = _by_axis(matrices).values()
     if (taps := sum(len(matrix.weights) for matrix in each)) > _MOST_TAPS:
         return f"a call with {taps} weights would be slow to compile"
-    if all(matrix.repeats for matrix in each):
-        if fusible:
-            return Fuses("XLA repeats the pixels within the op that reads them")
-        if math.prod(nominal_shape(x)[max(by_axis) :][1:]) < _FEWEST_REPEATED_CHANNELS:
-            return "XLA is faster at repeating pixels with few channels"
-    if all(matrix.selects for matrix in each) and _growth(by_axis) < 1:
-        return "XLA is faster at picking a few of the pixels"
-    is_nearest = all(matrix.selects or matrix.transposed.selects for matrix in each)
-    fewest = _FEWEST_COPIED_ELEMENTS if is_nearest else _FEWEST_ELEMENTS
+    if all(matrix.selects for matrix in each):
+        return size_objection(y, _FEWEST_COPIED_ELEMENTS)
+    is_gradient_of_copy = all(matrix.transposed.selects for matrix in each)
+    fewest = _FEWEST_COPIED_ELEMENTS if is_gradient_of_copy else _FEWEST_ELEMENTS
     return size_objection(max(x, y, key=element_count), fewest)
 
 

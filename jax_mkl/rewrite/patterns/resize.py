@@ -5,6 +5,7 @@ of the nearest pixels, or a broadcast that a reshape merges into the axis. The w
 are evaluated, so the method need not be known. Steps along different axes then become one op.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,11 +16,12 @@ from jax import lax
 
 from jax_mkl.core import sharding
 from jax_mkl.core.backend import Backend
+from jax_mkl.core.custom_call import nominal_shape
 from jax_mkl.core.routing import KERNEL_FLOATS, Declined, element_count, is_ruled_out
 from jax_mkl.ops.resize.matrix import Matrix
 from jax_mkl.ops.resize.primitive import Matrices, matrices_for, resize_op, transposed
 from jax_mkl.rewrite.graph import Graph, Kernel, Node, Order, Refusal, Value
-from jax_mkl.rewrite.layouts import ELEMENTWISE, Environment, full_order, long_axes
+from jax_mkl.rewrite.layouts import ELEMENTWISE, Environment, full_order, long_axes, permuted
 from jax_mkl.rewrite.patterns import tables
 from jax_mkl.rewrite.patterns.epilogue import Aligned
 
@@ -29,6 +31,8 @@ STEPS = ("dot_general", "gather", "reshape")
 _WIDEST_FILTER = 11
 # Weights that were rounded to bfloat16 add up to 1 only roughly.
 _ROUNDING = 0.02
+# The kernel transposes pixels with fewer channels, which a plain copy need not do.
+_NARROWEST = 16
 _OUTER = (((), ()), ((), ()))
 
 
@@ -62,12 +66,24 @@ class Resize(Kernel):
     def matrices(self, order: Order) -> Matrices:
         return matrices_for({order.index(axis): m for axis, m in self.by_axis.items()}, len(order))
 
+    def objection(self, order: Order) -> str | None:
+        """Why XLA is better at the forward pass, if that only repeats pixels."""
+        if not all(matrix.repeats for matrix in self.by_axis.values()):
+            return None
+        if (reader := self.result.value.sole_user) and reader.name in ELEMENTWISE:
+            return "XLA repeats the pixels within the op that reads them"
+        channels = order[max(map(order.index, self.by_axis)) + 1 :]
+        is_narrow = math.prod(permuted(nominal_shape(self.source.aval), channels)) < _NARROWEST
+        if is_narrow and all(step.name == "reshape" for step in self.steps):
+            return "XLA's broadcast is faster for pixels with few channels"
+        return None
+
     def run(self, environment: Environment) -> None:
         order = self.source_order(environment.order_of(self.source))
         x = environment.take(self.source, order)
-        reader = self.result.value.sole_user
-        fusible = reader is not None and reader.name in ELEMENTWISE
-        (y,) = resize_op(x, matrices=self.matrices(order), fusible=fusible, backend=self.backend)
+        (y,) = resize_op(
+            x, matrices=self.matrices(order), objection=self.objection(order), backend=self.backend
+        )
         self.result.put(environment, y, order)
 
 

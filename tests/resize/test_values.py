@@ -97,10 +97,19 @@ def test_random_resizes(native, seed):
         Resize("linear", "bfloat16", 2, 19, (90, 300), (25, 410)),
         Resize("lanczos3", "float16", 70, 3, (5, 6), (11, 13), channels_last=False),
         Resize("nearest", "float32", 2, 300, (45, 35), (15, 7)),
+        Resize("nearest", "bfloat16", 3, 70, (5, 6), (15, 12)),
         Resize("linear", "float32", 2, 9000, (40,), (3,), antialias=False),
         Resize("area", "bfloat16", 2, 5, (4, 9, 6), (9, 4, 20)),
     ],
-    ids=["many tiles", "odd channels", "many images", "picked rows", "long rows", "two calls"],
+    ids=[
+        "many tiles",
+        "odd channels",
+        "many images",
+        "picked rows",
+        "repeated rows",
+        "long rows",
+        "two calls",
+    ],
 )
 def test_each_way_through_the_kernel(native, case):
     check(case)

@@ -13,6 +13,7 @@ constexpr int64_t kUsualHeight = 8;
 // Bounds a tile's outputs by its inputs, so that a small image which grows much is shared too.
 constexpr int64_t kMostGrowth = 8;
 constexpr int64_t kLeastArea = 4 << 10;
+constexpr int64_t kLongPixel = 64;
 
 // Tiles of about `area` elements between the two products.
 Tiles Cut(const Problem& problem, Order order, const Machine& machine, int64_t area) {
@@ -48,7 +49,11 @@ Tiles Cut(const Problem& problem, Order order, const Machine& machine, int64_t a
 Order CheapestOrder(const Problem& problem) {
   if (!problem.columns) return Order::kRowsAlone;
   const Matrix &rows = problem.rows, &columns = *problem.columns;
-  if (rows.selects() && rows.outputs() <= rows.inputs()) return Order::kColumnsOfSelectedRows;
+  // A row that is repeated is as quickly made again as copied, if it consists of long copies.
+  const bool copies_runs = columns.selects() && problem.channels >= kLongPixel;
+  if (rows.selects() && (rows.outputs() <= rows.inputs() || copies_runs)) {
+    return Order::kColumnsOfSelectedRows;
+  }
   // A pixel is a shorter run than a row, so its taps cost more.
   const double per_row = 2.0 * (columns.tap_count() + columns.outputs());
   const double per_column = rows.tap_count() + rows.outputs();

@@ -62,7 +62,9 @@ def align(operands: Sequence[Any], batch_counts: Sequence[int]) -> Sequence[Any]
             operand = jax.device_put(
                 operand, NamedSharding(placed.sharding.mesh, PartitionSpec(*spec))
             )
-        elif spec != spec_of(aval) or aval.sharding.mesh.empty:
+        # Results take the first operand's mesh. To put another on it for no other reason would
+        # fail under vmap, which splits that operand's cotangent over a mesh that it lacks.
+        elif spec != spec_of(aval) or (aval.sharding.mesh.empty and not aligned):
             with jax.sharding.use_abstract_mesh(mesh):
                 operand = jax.sharding.reshard(operand, NamedSharding(mesh, PartitionSpec(*spec)))
         aligned.append(operand)

@@ -153,6 +153,13 @@ def test_a_split_batch_stays_split(op, kind):
     assert compiled.output_shardings[1][1].is_equivalent_to(split, 3)
 
 
+def test_per_example_gradients_of_a_split_batch_with_weights_on_no_mesh():
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        per_example = jax.jit(jax.vmap(gradients(ours), (None, 0, 0, 0)))
+        split = jax.device_put(examples(4), P("batch"))
+        assert_stays_split(per_example.lower(weights("gru"), *split).compile())
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_split_batch_stays_split_in_time_major_order(kind):
     def total(w, x, h):

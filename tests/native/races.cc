@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "kernels/recurrent/lockstep.h"
 #include "runtime/memory.h"
 #include "runtime/plan_cache.h"
 #include "runtime/threads.h"
@@ -92,6 +93,19 @@ void OneCall(const Threads& threads, int64_t number) {
   Expect(throws || std::ranges::count(results, key) == std::ssize(results), "every task runs");
 }
 
+// Each part reads what all parts wrote in the phase before.
+void InLockstep(const Threads& threads) {
+  constexpr int64_t kPhases = 5;
+  int64_t written[2][kPoolThreads] = {};
+  recurrent::Lockstep lockstep(kPhases, kPoolThreads);
+  threads.For(kPoolThreads, [&](int64_t task, int) {
+    lockstep.Join(task, [&](int64_t phase, int64_t part) {
+      written[(phase + 1) % 2][part] = std::ranges::min(written[phase % 2]) + 1;
+    });
+  });
+  Expect(std::ranges::count(written[kPhases % 2], kPhases) == kPoolThreads, "phases keep order");
+}
+
 }  // namespace
 }  // namespace jax_mkl
 
@@ -105,8 +119,11 @@ int main(int, char** arguments) {
     std::vector<std::jthread> outsiders;
     for (int caller = 0; caller < kCallers; ++caller) {
       const auto run = [&, caller] {
-        for (int i = 0; i < calls; ++i)
-          OneCall(Threads(&schedule, kPoolThreads), i * 7 + caller * 331);
+        const Threads threads(&schedule, kPoolThreads);
+        for (int i = 0; i < calls; ++i) {
+          OneCall(threads, i * 7 + caller * 331);
+          if (i % 4 == 0) InLockstep(threads);
+        }
       };
       caller % 2 ? pool.Schedule(run) : void(outsiders.emplace_back(run));
     }

@@ -187,13 +187,13 @@ def _outline(jaxpr: Any) -> str:
     """The order of its products (P) and exponentials (E), of which attention makes PEP."""
 
     def letters(eqn: Any) -> str:
-        if labels.is_settled(eqn.source_info.name_stack):
-            return ""
-        if eqn.primitive.name == "jit":
-            return _outline(eqn.params["jaxpr"].jaxpr)
-        if eqn.primitive.name == "dot_general":
-            return "P"
-        return "E" * attention.takes_exponentials(compat.name_of(eqn), compat.params_of(eqn))
+        if (name := compat.name_of(eqn)) == "jit":
+            found = _outline(eqn.params["jaxpr"].jaxpr)
+        elif name == "dot_general":
+            found = "P"
+        else:
+            found = "E" * attention.takes_exponentials(name, compat.params_of(eqn))
+        return "" if found and labels.is_settled(eqn.source_info.name_stack) else found
 
     return "".join(letter for letter, _ in groupby("".join(map(letters, jaxpr.eqns))))
 

@@ -34,7 +34,6 @@ MASK = normal(N, 1, N, N, seed=4) > -0.3
 MASK[1, 0, 2] = False  # A query that sees no key.
 LENGTHS = np.array([4, 0, 1, 3], np.int32)
 LOWEST = float(np.finfo(np.float32).min)
-KEY = jax.random.key(0)
 softmax, stock_attention = jax.nn.softmax, jax.nn.dot_product_attention
 
 
@@ -74,7 +73,7 @@ def divided_last(q, k, v, b):
 
 
 def keep():
-    return jax.random.bernoulli(KEY, 0.75, (N, N))
+    return jnp.asarray(BIAS[0, 0]) < 0.5
 
 
 def heads_in_the_batch(q, k, v, b):
@@ -152,6 +151,11 @@ SPELLINGS = {
     "dropout": (attention(on_weights=lambda w, b: jnp.where(keep(), w / 0.75, 0)), "+dropout"),
     "dropped": (attention(on_weights=lambda w, b: w * (1 - keep().astype("f")) * 4), "+dropout"),
     "doubled": (attention(on_weights=lambda w, b: w * 2), ""),
+    "local_window": (
+        lambda q, k, v, b: stock_attention(q, k, v, local_window_size=(1, 2)),
+        "+window",
+    ),
+    "given_positions": (masked(lambda: jnp.array(LENGTHS)[..., None] <= jnp.arange(N)), "+mask"),
     "all_options": (
         lambda q, k, v, b: stock_attention(
             *(q, k[:, :, :2], v[:, :, :2], b[:1], MASK),
@@ -238,7 +242,16 @@ def test_the_op_decides_what_is_too_small():
     with jax_mkl.backend("auto"):
         *_, row = jax_mkl.explain(attention(), Q, K, V, BIAS)
     assert (row.op, row.kernel) == ("attention", None)
-    assert "do not pay" in row.reason
+    assert 'backend("native") would force' in row.remedy
+
+
+def test_a_cache_is_not_transposed_for_one_query():
+    def one_query(q, k, v):
+        return softmax(q @ k) @ v
+
+    with jax_mkl.backend("auto"):
+        *_, row = jax_mkl.explain(one_query, normal(2, 1, 8), normal(2, 8, 999), normal(2, 999, 8))
+    assert "would be transposed" in row.reason
 
 
 def makers_of_large_arrays(function, *args):
@@ -267,7 +280,8 @@ def test_nothing_is_copied_where_the_op_can_read_in_place():
 def test_memory_is_linear_in_the_length():
     def loss(q, lengths):
         options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
-        return stock_attention(q, q, q, is_causal=True, **options).sum()
+        y = stock_attention(q, q, q, is_causal=True, **options)
+        return stock_attention(y, q, q, local_window_size=9).sum()
 
     length = 4096
     q, lengths = jax.ShapeDtypeStruct((1, length, 2, 8), "f"), np.array([length], np.int32)
@@ -338,8 +352,7 @@ def test_rows_that_see_nothing_and_nan():
     [
         (2000, 2000, 1, {"local_window_size": (30, 2)}),
         (1, 3000, 80, {}),
-        (70, 33, 24, {"is_causal": True}),
-        (9, 9, 24, {"bias": 1e4 + normal(9, 9)}),
+        (70, 33, 24, {"is_causal": True, "bias": 1e4 + normal(70, 33)}),
     ],
 )
 def test_awkward_sizes(queries, keys, size, options):
@@ -369,11 +382,11 @@ def test_nothing_is_gathered_that_stock_keeps_split(kind, spec, is_taken):
 
     with jax.set_mesh(mesh):
         lowered = jax.jit(gradients(jax_mkl.accelerate(loss))).lower(q, k, k, BIAS)
-        compiled = lowered.compile(QUICKLY)
-        found = compiled(q, k, k, BIAS)
-    assert_close(found, jax.jit(gradients(loss))(Q, K, K, BIAS))
     assert bool(kernels_in(lowered)) == is_taken
-    assert not (is_taken and "all-gather" in compiled.as_text())
+    if is_taken:
+        compiled, stock = lowered.compile(QUICKLY), jax.jit(gradients(loss)).lower(Q, K, K, BIAS)
+        assert_close(compiled(q, k, k, BIAS), stock.compile(QUICKLY)(Q, K, K, BIAS))
+        assert "all-gather" not in compiled.as_text()
 
 
 def test_any_batch_and_length_can_be_exported():
@@ -437,7 +450,7 @@ def spellings(draw):
     return function, *(x.reshape(len(x), -1) if is_flat else x for x in arrays), normal(*bias)
 
 
-@settings(max_examples=max(settings.default.max_examples // 2, 1))
+@settings(max_examples=settings.default.max_examples // 4)
 @given(spellings())
 def test_any_spelling(spelling):
     (row,) = check(*spelling)

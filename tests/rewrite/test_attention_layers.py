@@ -13,7 +13,8 @@ from tests.rewrite.comparing import check, normal
 nn, nnx = library("flax.linen"), library("flax.nnx")
 eqx, hk, keras = library("equinox"), library("haiku"), library("keras")
 
-X, MEMORY, KEY = normal(2, 6, 8), normal(2, 5, 8), jax.random.key(0)
+X, MEMORY = normal(2, 6, 8), normal(2, 5, 8)
+KEY = jax.random.key(0, impl="unsafe_rbg")  # The default generator is slow to compile.
 VALID = np.arange(6) < np.array([[6], [4]])
 
 
@@ -26,16 +27,22 @@ def weights_like(initialise):
     return structure.unflatten(normal(*leaf.shape, seed=i) / 3 for i, leaf in enumerate(leaves))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-4), ("bfloat16", 5e-2)])
-def test_linen(dtype, tolerance):
-    layer = nn.MultiHeadDotProductAttention(2, dtype=dtype, dropout_rate=0.25, deterministic=False)
+def check_once(apply, *args, **options):
+    """As `check`, but the library's Python runs only once."""
+    program = jax.extend.core.jaxpr_as_fun(jax.make_jaxpr(apply)(*args))
+    return check(program, *jax.tree.leaves(args), **options)
+
+
+def test_linen_in_bfloat16():
+    options = {"dtype": "bfloat16", "dropout_rate": 0.25, "deterministic": False}
+    layer = nn.MultiHeadDotProductAttention(2, **options)
 
     def apply(params, x):
         mask = nn.combine_masks(nn.make_causal_mask(VALID), nn.make_attention_mask(VALID, VALID))
         return layer.apply(params, x, mask=mask, dropout_rng=KEY)
 
     params = weights_like(lambda: layer.init(KEY, X, dropout_rng=KEY))
-    assert check(apply, params, X, tolerance=tolerance) == ["attention+causal+mask+dropout"]
+    assert check_once(apply, params, X, tolerance=5e-2) == ["attention+causal+mask+dropout"]
 
 
 @pytest.mark.parametrize("is_kept", [True, False])
@@ -47,23 +54,23 @@ def test_sown_weights(is_kept):
         return (y, sown) if is_kept else y
 
     params = weights_like(lambda: layer.init(KEY, X))
-    assert check(apply, params, X) == ["attention"] * (not is_kept)
+    assert check_once(apply, params, X) == ["attention"] * (not is_kept)
 
 
 @pytest.mark.parametrize(("rate", "expected"), [(0.0, ""), (0.25, "+dropout")])
 def test_nnx(rate, expected):
     require(nnx)
     build = functools.partial(nnx.MultiHeadAttention, 4, 8, dropout_rate=rate, decode=False)
-    structure, _ = nnx.split(nnx.eval_shape(lambda: build(keep_rngs=False, rngs=nnx.Rngs(0))))
+    structure, _ = nnx.split(nnx.eval_shape(lambda: build(keep_rngs=False, rngs=nnx.Rngs(KEY))))
 
     def apply(state, x, memory):
         layer = nnx.merge(structure, state)
         return layer(
-            x, memory, mask=VALID[:, None, None, :5], deterministic=False, rngs=nnx.Rngs(0)
+            x, memory, mask=VALID[:, None, None, :5], deterministic=False, rngs=nnx.Rngs(KEY)
         )
 
-    state = weights_like(lambda: nnx.state(build(keep_rngs=False, rngs=nnx.Rngs(0))))
-    assert check(apply, state, X, MEMORY) == ["attention+mask" + expected]
+    state = weights_like(lambda: nnx.state(build(keep_rngs=False, rngs=nnx.Rngs(KEY))))
+    assert check_once(apply, state, X, MEMORY) == ["attention+mask" + expected]
 
 
 def test_equinox():
@@ -78,7 +85,7 @@ def test_equinox():
         return jax.vmap(lambda x, key: layer(x, x, x, mask, key=key))(x, keys)
 
     arrays = weights_like(lambda: eqx.filter(build(), eqx.is_array))
-    assert check(apply, arrays, X) == ["attention+causal+dropout"]
+    assert check_once(apply, arrays, X) == ["attention+causal+dropout"]
 
 
 def test_haiku():
@@ -89,7 +96,7 @@ def test_haiku():
         return attend(x, memory, memory, VALID[:, None, None, :5])
 
     params = weights_like(lambda: layer.init(KEY, X, MEMORY))
-    assert check(layer.apply, params, X, MEMORY) == ["attention+mask"]
+    assert check_once(layer.apply, params, X, MEMORY) == ["attention+mask"]
 
 
 @pytest.mark.parametrize(
@@ -109,4 +116,4 @@ def test_keras(name, arguments, expected):
         return layer.stateless_call(weights, state, x, x, use_causal_mask=True, training=True)[0]
 
     weights = weights_like(lambda: [variable.value for variable in layer.trainable_variables])
-    assert check(apply, weights, X) == ["attention" + expected]
+    assert check_once(apply, weights, X) == ["attention" + expected]

@@ -21,6 +21,13 @@ def is_jaxs_own(function: Any) -> bool:
     return (function.debug_info.func_filename or "").startswith(_JAX_FOLDER)
 
 
+def is_traced_in(eqn: Any, name: str) -> bool:
+    """Whether the equation was made while JAX's function of this name ran."""
+    traceback = eqn.source_info.traceback
+    codes = traceback.raw_frames()[0] if traceback else ()
+    return any(code.co_name == name and code.co_filename.startswith(_JAX_FOLDER) for code in codes)
+
+
 def jvp_traced_now(function: Any, rule: Any, operands: Sequence[Any]) -> tuple[Any, Any]:
     """Stand-ins for both, which run none of the user's Python."""
     avals = list(map(jax.typeof, operands))

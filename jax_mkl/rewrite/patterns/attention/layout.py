@@ -49,6 +49,10 @@ class Layout:
         """Of the mask or the bias that these make together."""
         return spanned(self.scores, (factor for term in terms for factor in term.factors))
 
+    def copies_more_than_the_scores(self) -> bool:
+        copied = (each.axes for each in (self.key, self.value) if each.is_copied)
+        return sum(map(count, copied)) > count(self.scores)
+
     def cost(self) -> int:
         """How many elements are written to feed the op, and to hand on its result."""
         options = self.options

@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_mkl.rewrite.patterns.attention.axes import Axis, Factor, Placed, finest, size_of
 from jax_mkl.rewrite.patterns.attention.masks import Test
+from jax_mkl.rewrite.patterns.attention.stored_positions import counts_from_zero
 
 _MOST_STEPS = 8
 # Sums of a few such numbers cannot overflow an int32.
@@ -148,6 +149,8 @@ def _sum_of(here: Placed, depth: int = _MOST_STEPS) -> _Sum | None:
         return _Sum(int(value.constant)) if abs(value.constant) < _LARGEST else None
     if name == "iota":
         return _Sum(0, ((here.axes[here.node.params["dimension"]], 1),))
+    if counts_from_zero(value):
+        return _Sum(0, ((here.axes[0], 1),))
     if name == "cumsum" and here.node.inputs[0].constant == 1 and not here.node.params["reverse"]:
         return _Sum(1, ((here.axes[here.node.params["axis"]], 1),))
     if name not in ("add", "sub", "neg", "convert_element_type"):

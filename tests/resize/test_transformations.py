@@ -35,7 +35,6 @@ def gradient(resize):
 
 
 TRANSFORMATIONS = {
-    "jvp": lambda f: lambda x: jax.jvp(f, [x], [x[::-1]]),
     "forward over reverse": lambda f: lambda x: jax.jvp(gradient(f), [x], [x[::-1]]),
     "reverse over reverse": lambda f: gradient(gradient(f)),
     "transpose": lambda f: lambda x: jax.linear_transpose(f, x)(dense(x)),

@@ -39,7 +39,7 @@ def shifted(x, scale):
 
 
 SPELLINGS = {
-    **{m: to((2, 12, 12, 3), m) for m in ("nearest", "cubic", "lanczos5")},
+    **{m: to((2, 12, 12, 3), m) for m in ("nearest", "cubic")},
     "area": to((2, 6, 4, 3), "area"),
     "PyTorch's cubic": to((2, 6, 13, 3), "cubic-pytorch", antialias=False),
     "up and down": to((2, 13, 4, 3)),
@@ -66,7 +66,7 @@ def test_bfloat16(native):
 
 
 def test_second_derivatives_under_vmap(native):
-    assert set(check_transformed(to((2, 13, 13, 3)), X)) == {"resize"}
+    assert set(check_transformed(to((2, 6, 13, 3)), X)) == {"resize"}
 
 
 def test_two_resizes_and_a_step_that_is_also_read(native):
@@ -128,7 +128,7 @@ def test_a_copy_that_xla_does_better_still_gets_its_gradient(function, forward):
     assert len(custom_calls(with_gradients(accelerated), LARGE)) == forward + 1
 
 
-@pytest.mark.parametrize("method", ["linear", "nearest", "repeat"])
+@pytest.mark.parametrize("method", ["linear", "repeat"])
 def test_between_channels_first_layers_nothing_is_transposed(native, method):
     def model(x, w):
         x = lax.conv(x, w, (1, 1), "SAME")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, wraps
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import jax
 
@@ -27,6 +27,7 @@ _PROGRAMS = {
     "remat_opt": ["fwd_jaxpr"],  # The forward rule of a `custom_vjp` with `optimize_remat`.
 }
 Orders = tuple[Order | None, ...]
+T = TypeVar("T")
 
 
 class Rewriting(Protocol):
@@ -170,9 +171,9 @@ def _checkpointed(program: Any, rewriting: Rewriting, orders: Orders) -> tuple[A
     return compat.program_like(program, *traced), tuple(result_orders)
 
 
-def inside_shard_map(node: Node, question: Callable[[], bool]) -> bool:
+def inside_shard_map(node: Node, question: Callable[[], T]) -> T:
     """The answer where the mesh's axes have their names and sizes."""
-    answers: list[bool] = []
+    answers: list[T] = []
 
     def ask() -> tuple[()]:
         answers.append(question())

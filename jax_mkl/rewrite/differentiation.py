@@ -15,7 +15,8 @@ from jax_mkl.core.backend import current_backend, using
 from jax_mkl.core.compat import hooks
 from jax_mkl.core.compat.recording import Recording
 from jax_mkl.core.primitive import OPS
-from jax_mkl.rewrite import calls, labels, options, safety
+from jax_mkl.rewrite import calls, labels, loops, options, safety
+from jax_mkl.rewrite.graph import Graph
 from jax_mkl.rewrite.holders import Holders
 from jax_mkl.rewrite.hook import Hook
 from jax_mkl.rewrite.interpreter import Rewriter
@@ -106,6 +107,8 @@ def _call_eagerly(rewriter: Rewriter, function: Callable[..., Any], primals: Any
             and not labels.is_settled(source_info_util.current_name_stack())
         ):
             with compat.under_trace(trace):
+                if primitive.name == "scan" and (parts := _in_parts(rewriter, operands, params)):
+                    return compat.evaluate(parts[0], [*parts[1], *operands])
                 params = compat.map_programs(lambda held: _settled(held, rewriter), params)
         return process(primitive, operands, params)
 
@@ -114,6 +117,24 @@ def _call_eagerly(rewriter: Rewriter, function: Callable[..., Any], primals: Any
         return function(*primals)
     finally:
         del trace.process_primitive
+
+
+def _in_parts(rewriter: Rewriter, operands: Any, params: dict[str, Any]) -> Any:
+    """A jaxpr and its constants to run in place of a scan, if work is taken out of that."""
+    others = tuple((name, value) for name, value in params.items() if name != "jaxpr")
+    return _restructured(params["jaxpr"], rewriter, tuple(map(jax.typeof, operands)), others)
+
+
+@compat.cache_while_alive
+def _restructured(body: Any, rewriter: Rewriter, avals: Any, params: Any) -> Any:
+    scan, _ = compat.trace(functools.partial(lax.scan_p.bind, jaxpr=body, **dict(params)), avals)
+
+    def rewritten() -> Any:
+        graph = Graph(scan)
+        loops.restructure(graph, rewriter.backend)
+        return graph.is_expanded and compat.trace(lambda *xs: rewriter.run(scan, xs), avals)
+
+    return safety.rewritten_or_stock("scan", rewritten, lambda: None)
 
 
 @compat.cache_while_alive

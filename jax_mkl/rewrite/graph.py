@@ -147,13 +147,14 @@ class Graph:
         self._nodes: dict[Node, None] = {}
         self._inlines = inlines
         self._last_effect: Node | None = None
+        self.is_expanded = False
         # Which nodes a match may start from.
         self.offers: Callable[[Node], bool] = lambda _: True
         self.inputs = [Value(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)]
         self.outputs = self._add(jaxpr, self.inputs, None)
-        end = Node("output", self.outputs, [], None, None, len(self._nodes), has_effects=True)
+        self._end = Node("output", self.outputs, [], None, None, len(self._nodes), has_effects=True)
         for value in self.outputs:
-            value.users.append(end)
+            value.users.append(self._end)
         self._release(list(self._nodes))
 
     def __contains__(self, node: Node) -> bool:
@@ -191,6 +192,31 @@ class Graph:
         node.kernel = kernel
         self._link(node)
         self._release(former)
+
+    def expand(
+        self, node: Node, function: Callable[..., Sequence[Any]], operands: Sequence[Value]
+    ) -> list[Node]:
+        """Put the equations of ``function`` in place of a node without effects, and give them.
+
+        This must come before any kernel is installed, since those keep the values that they read.
+        """
+        with node.eqn.ctx.manager:
+            jaxpr, consts = compat.trace(function, [value.aval for value in operands])
+        pairs = zip((*jaxpr.constvars, *jaxpr.invars), consts, strict=False)
+        inputs = [*(Value(var.aval, literal=const) for var, const in pairs), *operands]
+        before = list(self._nodes)
+        for old, new in zip(node.outputs, self._add(jaxpr, inputs, node.scope), strict=True):
+            for user in old.users:
+                user.inputs[user.inputs.index(old)] = new
+            new.users += old.users
+            old.users = []
+        added, index = list(self._nodes)[len(before) :], before.index(node)
+        self._nodes = dict.fromkeys([*before[:index], *added, *before[index:]])
+        self._release([node, *added])
+        for position, each in enumerate(self._nodes):
+            each.position = position
+        self._end.position, self.is_expanded = len(self._nodes), True
+        return [each for each in added if each in self]
 
     def _link(self, node: Node) -> None:
         self._nodes[node] = None

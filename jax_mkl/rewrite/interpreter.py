@@ -14,7 +14,7 @@ from jax_mkl.core import compat
 from jax_mkl.core.backend import Backend, using
 from jax_mkl.core.compat import hooks
 from jax_mkl.ops.conv.geometry import Winograd
-from jax_mkl.rewrite import calls, labels, layouts, options, patterns, safety
+from jax_mkl.rewrite import calls, labels, layouts, loops, options, patterns, safety
 from jax_mkl.rewrite.calls import Orders
 from jax_mkl.rewrite.graph import Graph, Node
 from jax_mkl.rewrite.layouts import Environment
@@ -104,6 +104,8 @@ class Rewriter:
         # Our ops have no rules for such types, and would fail as late as in their gradient.
         if any(compat.defers_a_sum(value.aval) for node in graph for value in node.inputs):
             return graph
+        if self.fuses:
+            loops.restructure(graph, self.backend)
         backends = {labels.backend_of(node.scope): None for node in graph if not node.is_settled}
         for backend in [*filter(None, backends)] or [self.backend]:
             graph.offers = partial(_is_offered, backend)
@@ -202,6 +204,7 @@ def _outline(jaxpr: Any) -> str:
 def _has_candidates(jaxpr: Any) -> bool:
     return "PEP" in _outline(jaxpr) or any(
         patterns.is_anchor(eqn)
+        or loops.is_anchor(eqn)
         or any(map(_has_candidates, calls.programs_in(compat.name_of(eqn), compat.params_of(eqn))))
         for eqn in jaxpr.eqns
         if not labels.is_settled(eqn.source_info.name_stack)
@@ -214,6 +217,7 @@ def _has_more_than_roots(jaxpr: Any) -> bool:
     return any(
         eqn.primitive.name in SUMS
         or (eqn.primitive.name not in norms.ANCHORS and patterns.is_anchor(eqn))
+        or loops.is_anchor(eqn)
         or any(map(_has_more_than_roots, compat.programs_among(eqn.params)))
         for eqn in jaxpr.eqns
     )
@@ -233,7 +237,7 @@ class _Verdict:
 @compat.cache_while_alive
 def _verdict(jaxpr: Any, rewriter: Rewriter) -> _Verdict:
     graph = rewriter._match(jaxpr)
-    is_changed = any(node.kernel or rewriter._enters(node) for node in graph)
+    is_changed = graph.is_expanded or any(node.kernel or rewriter._enters(node) for node in graph)
     return _Verdict(is_changed, graph if is_changed else None)
 
 

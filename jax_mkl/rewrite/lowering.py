@@ -18,6 +18,7 @@ from jax_mkl.core.backend import DEFAULT_BACKEND
 from jax_mkl.core.compat import hooks
 from jax_mkl.core.primitive import OPS
 from jax_mkl.rewrite import calls, fusion, labels, options, safety
+from jax_mkl.rewrite.fusion import totals
 from jax_mkl.rewrite.hook import Hook
 from jax_mkl.rewrite.interpreter import Rewriter
 
@@ -107,7 +108,7 @@ def _improved(program: Any) -> Any:
         program = _entered_last(rewriter, {}, True, program)
     # The hook outlives an accelerated call, which must not change the programs that come after it.
     is_wanted = enabled or labels.holds_settled(compat.split_program(program)[0])
-    return fusion.fuse(program) if is_wanted else program
+    return fusion.fuse(totals.take_out(program, bool(enabled))) if is_wanted else program
 
 
 def _rewritten(program: Any, rewriter: Rewriter) -> Any:

@@ -165,20 +165,6 @@ def test_pmap():
         assert_close(step(same)(*args), expected)
 
 
-@pytest.fixture
-def lowered_calls(monkeypatch):
-    """The targets of all that is lowered, also eagerly."""
-    targets = []
-    call = jax_mkl.core.custom_call.CustomCall.__call__
-
-    def record(self, *operands):
-        targets.append(self.target.removeprefix("jax_mkl_"))
-        return call(self, *operands)
-
-    monkeypatch.setattr(jax_mkl.core.custom_call.CustomCall, "__call__", record)
-    return targets
-
-
 def test_an_eager_gradient_of_a_function_that_was_jitted_before(lowered_calls):
     jitted = jax.jit(LOSS)
     expected = jax.grad(jitted)(W, X)

@@ -389,6 +389,14 @@ def is_plain_jit(eqn: JaxprEqn) -> bool:
     )
 
 
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are the same at each step, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carries, _ = params["ft_in"].unpack()
+    return len(consts), len(carries)
+
+
 def lowering_tables() -> list[dict[Primitive, Any]]:
     """JAX's lowering rules: the table for the CPU, the common one, then other platforms' tables."""
     private_mlir = importlib.import_module("jax._src.interpreters.mlir")

@@ -18,6 +18,7 @@ from jax_mkl.core.primitive import OPS
 from jax_mkl.core.routing import Declined, Owner, Route
 from jax_mkl.rewrite import calls, fusion, installation
 from jax_mkl.rewrite.accelerate import call_accelerated
+from jax_mkl.rewrite.fusion import totals
 from jax_mkl.rewrite.graph import Node, Value
 from jax_mkl.rewrite.interpreter import Rewriter
 from jax_mkl.rewrite.probe import route_of
@@ -83,7 +84,9 @@ class Program:
 
     def fused(self) -> "Program":
         """After the pass that every program goes through when it is lowered."""
-        if not installation.sees_programs() or (jaxpr := fusion.fuse(self.jaxpr)) is self.jaxpr:
+        if not installation.sees_programs():
+            return self
+        if (jaxpr := fusion.fuse(totals.take_out(self.jaxpr, True))) is self.jaxpr:
             return self
         notes = list(self.notes)
         program = Program(_marked_apart(jaxpr, notes, set()), self.arguments, notes)
@@ -200,6 +203,9 @@ def _own_row(eqn: Any, where: str) -> Row:
     fields = vars(params["epilogue"]) if "epilogue" in params else params
     fused = [name for name in ("bias", "residual") if fields.get(name)]
     fused += [str(fields[name]) for name in ("activation", "clamp") if fields.get(name)]
+    if recurrence := params.get("recurrence"):
+        op, operands = op.replace("recurrence", recurrence.cell.name.lower()), operands[:1]
+        fused += ["mask"] * recurrence.holds + ["reverse"] * recurrence.reverse
     return row_of(op, operands, eqn.outvars, fused=tuple(fused))
 
 

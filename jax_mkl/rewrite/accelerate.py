@@ -18,7 +18,7 @@ R = TypeVar("R")
 
 
 def accelerate(fn: Callable[P, R], *, winograd: bool = False) -> Callable[P, R]:
-    """Run the convolutions, pooling and norms of a stock JAX function on our kernels.
+    """Run the convolutions, pooling, norms and attention of a stock JAX function on our kernels.
 
     Biases, residuals and activations are fused, frozen batch norms are folded into their
     convolutions, and channels-first networks are kept channels-last. Values and derivatives stay

@@ -5,7 +5,7 @@ from jax_mkl.rewrite import installation
 
 
 def enable(*, winograd: bool = False, fuse: bool = True) -> None:
-    """Run the convolutions, pooling, norms and dense layers of every program on our kernels.
+    """Run every program's convolutions, pooling, norms, attention and dense layers on our kernels.
 
     Programs get the kernels and fusions of ``accelerate``, with their gradients, wherever they are
     defined. It applies on the CPU, in every thread, and to functions already jitted, which are

@@ -9,9 +9,9 @@ from jax_mkl.core.backend import Backend
 from jax_mkl.core.routing import KERNEL_FLOATS, Objection, is_ruled_out
 from jax_mkl.rewrite.graph import Graph, Node, Refusal, Value
 from jax_mkl.rewrite.patterns.attention.formula import Formula, RefusedError, formula_of
-from jax_mkl.rewrite.patterns.attention.kernel import OP, Attention
+from jax_mkl.rewrite.patterns.attention.kernel import OP, AttentionMatch
 from jax_mkl.rewrite.patterns.attention.layout import layout_of
-from jax_mkl.rewrite.patterns.attention.options import options_of
+from jax_mkl.rewrite.patterns.attention.modifiers import modifiers_of
 from jax_mkl.rewrite.patterns.attention.softmax import is_jaxs_softmax
 
 _READ_ELSEWHERE = (
@@ -40,7 +40,7 @@ def replace_all(graph: Graph, backend: Backend) -> None:
             graph.install(node, match)
 
 
-def ask(product: Node, backend: Backend) -> Attention | None:
+def ask(product: Node, backend: Backend) -> AttentionMatch | None:
     """The kernel for the attention that ends in this product. A refusal is noted on the node."""
     try:
         formula = formula_of(product)
@@ -50,8 +50,8 @@ def ask(product: Node, backend: Backend) -> Attention | None:
         return None
 
 
-def _kernel(formula: Formula, backend: Backend) -> Attention:
-    match = Attention(formula, layout_of(formula, options_of(formula)))
+def _kernel(formula: Formula, backend: Backend) -> AttentionMatch:
+    match = AttentionMatch(formula, layout_of(formula, modifiers_of(formula)))
     interior, is_private = _interior(match)
     _check_types(match, interior)
     if is_ruled_out(route := match.route(backend)):
@@ -64,7 +64,7 @@ def _kernel(formula: Formula, backend: Backend) -> Attention:
     return match
 
 
-def _interior(match: Attention) -> tuple[set[Value], bool]:
+def _interior(match: AttentionMatch) -> tuple[set[Value], bool]:
     """The values from the scores to the result, and whether nothing else needs them.
 
     If something does, XLA computes them anyway, and the op could only add to the work.
@@ -83,7 +83,7 @@ def _interior(match: Attention) -> tuple[set[Value], bool]:
     return found, is_private and found.isdisjoint(match.inputs)
 
 
-def _check_types(match: Attention, interior: set[Value]) -> None:
+def _check_types(match: AttentionMatch, interior: set[Value]) -> None:
     arrays = [each.array.value for each in match.layout.arrays]
     floats = [value for value in interior if value.is_float]
     for value in (*arrays, *floats):

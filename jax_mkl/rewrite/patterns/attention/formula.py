@@ -11,7 +11,7 @@ from jax_mkl.rewrite.graph import Node, Value
 from jax_mkl.rewrite.layouts import ELEMENTWISE
 from jax_mkl.rewrite.patterns.attention import softmax
 from jax_mkl.rewrite.patterns.attention.axes import Axis, Factor, Placed, finest, new_axis
-from jax_mkl.rewrite.patterns.attention.masks import Tests, choice_of, tests_of
+from jax_mkl.rewrite.patterns.attention.masks import Conditions, choice_of, conditions_of
 from jax_mkl.rewrite.patterns.attention.softmax import Exponentials
 
 _MOST_ARRAYS = 48
@@ -47,9 +47,9 @@ class Formula:
     scale: float = 1.0
     gains: tuple[tuple[str, Placed], ...] = ()  # Arrays to "mul" or "div" by, alike for all keys.
     biases: tuple[tuple[Placed, float], ...] = ()  # Each with its coefficient.
-    visible: Tests = ()
+    visible: Conditions = ()
     fill: float = -math.inf
-    kept: Tests = ()
+    kept: Conditions = ()
     keep_scale: float = 1.0
 
     @property
@@ -89,9 +89,9 @@ class _Step:
         return self.name == "select_n" and len(inputs) == 3 and inputs[0].dtype == np.bool_
 
     @property
-    def tests(self) -> Tests:
+    def conditions(self) -> Conditions:
         """Where a ``select_n`` passes it on."""
-        return tests_of(self.result.operands[0], self.index == 2)
+        return conditions_of(self.result.operands[0], self.index == 2)
 
     def factor(self, number: float | None) -> float | None:
         """What a scaling by this number multiplies by, if that is finite and not 0."""
@@ -234,11 +234,11 @@ def _after_on_scores(formula: Formula, step: _Step) -> Formula:
         sign = -1.0 if step.name == "sub" and step.index == 0 else 1.0
         return replace(formula, biases=(*formula.biases, (step.other, sign)))
     if step.is_masking and (fill := step.constant) is not None:
-        if not (tests := step.tests):
+        if not (conditions := step.conditions):
             return formula
         if formula.visible and formula.fill != fill:
             raise RefusedError(_TWO_FILLS)
-        return replace(formula, visible=formula.visible + tests, fill=fill)
+        return replace(formula, visible=formula.visible + conditions, fill=fill)
     raise RefusedError(f"the kernel cannot do its `{step.name}` of the scores")
 
 
@@ -258,17 +258,17 @@ def _rounded(number: float, like: Value) -> float:
 
 
 def _after_on_weights(formula: Formula, step: _Step) -> Formula:
-    tests: Tests = ()
+    conditions: Conditions = ()
     factor: float | None = None
     if step.name in _UNCHANGING:
         return formula
     if step.is_masking and step.constant == 0:
-        tests, factor = step.tests, 1.0
+        conditions, factor = step.conditions, 1.0
     elif step.is_scaling and (choice := choice_of(step.other)):
-        if step.name == "mul" and (kept := choice.tests_unless(0)):
-            tests, factor = kept[0], step.factor(kept[1])
+        if step.name == "mul" and (kept := choice.conditions_unless(0)):
+            conditions, factor = kept[0], step.factor(kept[1])
         else:
             factor = step.factor(choice.constant)
     if factor is None:
         raise RefusedError(f"its `{step.name}` of the weights is not a dropout at a constant rate")
-    return replace(formula, kept=formula.kept + tests, keep_scale=formula.keep_scale * factor)
+    return replace(formula, kept=formula.kept + conditions, keep_scale=formula.keep_scale * factor)

@@ -20,14 +20,14 @@ from jax_mkl.rewrite.layouts import Environment
 from jax_mkl.rewrite.patterns.attention.axes import Axis, Placed, finest, size_of
 from jax_mkl.rewrite.patterns.attention.formula import Formula
 from jax_mkl.rewrite.patterns.attention.layout import Layout
-from jax_mkl.rewrite.patterns.attention.options import Mask
+from jax_mkl.rewrite.patterns.attention.modifiers import Mask
 from jax_mkl.rewrite.patterns.attention.positions import Length
 
 OP = "attention"
 
 
 @dataclass(frozen=True)
-class Attention(Kernel):
+class AttentionMatch(Kernel):
     formula: Formula
     layout: Layout
 
@@ -45,13 +45,13 @@ class Attention(Kernel):
 
     @property
     def fused(self) -> list[str]:
-        options, window = self.layout.options, self._attention.window
+        modifiers, window = self.layout.modifiers, self._attention.window
         parts = {
-            "bias": options.biases,
-            "causal" if window == (None, 0) else "window": options.window,
-            "lengths": options.query_lengths or options.key_lengths,
-            "mask": options.masks,
-            "dropout": options.kept,
+            "bias": modifiers.biases,
+            "causal" if window == (None, 0) else "window": modifiers.window,
+            "lengths": modifiers.query_lengths or modifiers.key_lengths,
+            "mask": modifiers.masks,
+            "dropout": modifiers.kept,
         }
         return [name for name, is_present in parts.items() if is_present]
 
@@ -62,7 +62,7 @@ class Attention(Kernel):
         return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
 
     def route(self, backend: Backend) -> Route | Declined:
-        layout, options = self.layout, self.layout.options
+        layout, modifiers = self.layout, self.layout.modifiers
 
         def typed(axes: Sequence[Axis], dtype: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(tuple(map(size_of, axes)), dtype)
@@ -74,16 +74,16 @@ class Attention(Kernel):
             typed(layout.query.axes, self.dtype),
             typed(layout.key.axes, self.dtype),
             typed(layout.value.axes, self.dtype),
-            of_scores([bias for bias, _ in options.biases], np.float32),
-            of_scores([mask.array for mask in options.masks], bool),
-            of_scores([mask.array for mask in options.kept], bool),
-            options.query_lengths and typed(layout.batch, np.int32),
-            options.key_lengths and typed(layout.batch, np.int32),
+            of_scores([bias for bias, _ in modifiers.biases], np.float32),
+            of_scores([mask.array for mask in modifiers.masks], bool),
+            of_scores([mask.array for mask in modifiers.kept], bool),
+            modifiers.query_lengths and typed(layout.batch, np.int32),
+            modifiers.key_lengths and typed(layout.batch, np.int32),
         )
         return primitives.choose(operands, self._attention, backend)
 
     def run(self, environment: Environment) -> None:
-        layout, options = self.layout, self.layout.options
+        layout, modifiers = self.layout, self.layout.modifiers
         query, key, value = (each.array.take(environment, each.axes) for each in layout.arrays[:3])
         for name, gain in self.formula.gains:
             factor = gain.take_unbroadcast(environment, layout.query.axes).astype(np.float32)
@@ -95,27 +95,27 @@ class Attention(Kernel):
             key.astype(self.dtype),
             value.astype(self.dtype),
             self._bias(environment),
-            self._all_of(options.masks, environment),
-            self._all_of(options.kept, environment),
-            self._lengths(options.query_lengths, environment),
-            self._lengths(options.key_lengths, environment),
+            self._all_of(modifiers.masks, environment),
+            self._all_of(modifiers.kept, environment),
+            self._lengths(modifiers.query_lengths, environment),
+            self._lengths(modifiers.key_lengths, environment),
         )
         y = primitives.attend(operands, self._attention)
-        if not options.kept and self.formula.keep_scale != 1:
+        if not modifiers.kept and self.formula.keep_scale != 1:
             y *= self.formula.keep_scale
         result, axes, _ = layout.result
         result.put(environment, y.astype(result.value.dtype), finest(*axes))
 
     @property
     def _attention(self) -> primitives.Attention:
-        options, window = self.layout.options, self.layout.options.window
+        modifiers, window = self.layout.modifiers, self.layout.modifiers.window
         query, key, value, result = (each.heads_first for each in self.layout.arrays)
         return primitives.Attention(
             scale=self.formula.scale,
-            fill=options.fill,
+            fill=modifiers.fill,
             heads_first=(query, key, value, result),
             window=(window.left, window.right) if window else (None, None),
-            keep_scale=self.formula.keep_scale if options.kept else 1.0,
+            keep_scale=self.formula.keep_scale if modifiers.kept else 1.0,
             precision=self._precision,
         )
 
@@ -127,17 +127,17 @@ class Attention(Kernel):
         return max(levels, key=lambda level: level.value, default=None)
 
     def _arrays(self) -> Iterator[Placed]:
-        formula, options = self.formula, self.layout.options
+        formula, modifiers = self.formula, self.layout.modifiers
         yield from (formula.query, formula.key, formula.value)
         yield from (gain for _, gain in formula.gains)
-        for mask in (*options.masks, *options.kept):
+        for mask in (*modifiers.masks, *modifiers.kept):
             yield from mask.array.sources()
-        for bias, _ in options.biases:
+        for bias, _ in modifiers.biases:
             yield from bias.sources()
-        yield from (each.limit for each in (options.query_lengths, options.key_lengths) if each)
+        yield from (each.limit for each in (modifiers.query_lengths, modifiers.key_lengths) if each)
 
     def _bias(self, environment: Environment) -> jax.Array | None:
-        biases = self.layout.options.biases
+        biases = self.layout.modifiers.biases
         arrays = [bias.take(environment, self.layout.scores) for bias, _ in biases]
         if [coefficient for _, coefficient in biases] != [1]:
             pairs = zip(arrays, biases, strict=True)

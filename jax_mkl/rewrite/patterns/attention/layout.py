@@ -10,7 +10,7 @@ import jax
 from jax_mkl.core.routing import element_count
 from jax_mkl.rewrite.patterns.attention.axes import Axis, Placed, finest, size_of, spanned
 from jax_mkl.rewrite.patterns.attention.formula import Formula, RefusedError
-from jax_mkl.rewrite.patterns.attention.options import Options
+from jax_mkl.rewrite.patterns.attention.modifiers import Modifiers
 from jax_mkl.rewrite.patterns.attention.unbroadcast import Unbroadcast
 
 _SPLIT = "it is split across devices along an axis other than its batch's and its heads'"
@@ -39,7 +39,7 @@ class Layout:
     key: Arranged
     value: Arranged
     result: Arranged
-    options: Options
+    modifiers: Modifiers
 
     @property
     def arrays(self) -> tuple[Arranged, ...]:
@@ -55,9 +55,9 @@ class Layout:
 
     def cost(self) -> int:
         """How many elements are written to feed the op, and to hand on its result."""
-        options = self.options
-        masks = [[mask.array for mask in each] for each in (options.masks, options.kept)]
-        biases = [bias for bias, _ in options.biases]
+        modifiers = self.modifiers
+        masks = [[mask.array for mask in each] for each in (modifiers.masks, modifiers.kept)]
+        biases = [bias for bias, _ in modifiers.biases]
         made = [self.axes_of(terms) for terms in (*masks, biases) if terms]
         return sum(map(count, [*made, *(each.axes for each in self.arrays if each.is_copied)]))
 
@@ -66,14 +66,14 @@ def count(axes: Sequence[Axis]) -> int:
     return element_count(jax.ShapeDtypeStruct(tuple(map(size_of, axes)), bool))
 
 
-def layout_of(formula: Formula, options: Options) -> Layout:
-    terms = [mask.array for mask in (*options.masks, *options.kept)]
-    terms += [bias for bias, _ in options.biases]
+def layout_of(formula: Formula, modifiers: Modifiers) -> Layout:
+    terms = [mask.array for mask in (*modifiers.masks, *modifiers.kept)]
+    terms += [bias for bias, _ in modifiers.biases]
     arrays = [formula.query, formula.key, formula.value, formula.result]
     arrays += [source for term in terms for source in term.sources()]
     # Only the op's batch axes stay split across devices.
     split = {axis for array in arrays for axis in array.splits()}
-    layouts = (each for each in _layouts(formula, options) if split <= {*each.batch})
+    layouts = (each for each in _layouts(formula, modifiers) if split <= {*each.batch})
     if (best := min(layouts, key=Layout.cost, default=None)) is None:
         raise RefusedError(_SPLIT)
     if any(count(axes) > _MOST_COPIES * count(own.axes) for own, axes, _ in (best.key, best.value)):
@@ -81,14 +81,14 @@ def layout_of(formula: Formula, options: Options) -> Layout:
     return best
 
 
-def _layouts(formula: Formula, options: Options) -> Iterator[Layout]:
+def _layouts(formula: Formula, modifiers: Modifiers) -> Iterator[Layout]:
     """The likeliest first: with one axis of heads, and with as many queries as there can be."""
     order = dict.fromkeys((*formula.query.in_memory(), *finest(formula.rows)))
     rows = [factor for factor in order if factor in finest(formula.rows)]
     own = tuple(factor for factor in rows if factor in formula.query_rows)
     shared = tuple(factor for factor in rows if factor not in own)
-    if options.window:
-        runs = [finest(options.window.queries)]
+    if modifiers.window:
+        runs = [finest(modifiers.window.queries)]
     else:
         runs = [own[start:end] for start, end in combinations(range(len(own) + 1), 2)] or [()]
         runs.sort(key=lambda run: -count([run]))
@@ -96,11 +96,11 @@ def _layouts(formula: Formula, options: Options) -> Iterator[Layout]:
     for queries in runs:
         group = tuple(factor for factor in own if factor not in queries)
         for cut in sorted(range(len(shared) + 1), key=lambda cut: abs(cut - usual)):
-            yield _layout(formula, options, shared[:cut], shared[cut:], group, queries)
+            yield _layout(formula, modifiers, shared[:cut], shared[cut:], group, queries)
 
 
 def _layout(
-    formula: Formula, options: Options, examples: Axis, heads: Axis, group: Axis, queries: Axis
+    formula: Formula, modifiers: Modifiers, examples: Axis, heads: Axis, group: Axis, queries: Axis
 ) -> Layout:
     batch, keys = tuple((factor,) for factor in examples), finest(formula.keys)
     features, value_features = finest(formula.features), finest(formula.value_features)
@@ -120,5 +120,5 @@ def _layout(
         arranged(formula.key, heads, keys, features, query.heads_first),
         arranged(formula.value, heads, keys, value_features, query.heads_first),
         arranged(formula.result, heads + group, queries, value_features, query.heads_first),
-        options.with_lengths(examples, queries, keys),
+        modifiers.with_lengths(examples, queries, keys),
     )

@@ -1,4 +1,4 @@
-"""Reading an array that holds two numbers as the tests that choose between them.
+"""Reading an array that holds two numbers as the conditions that choose between them.
 
 That is what a mask is, whether it is boolean, holds 0 and 1, or holds 0 and a very negative number.
 """
@@ -35,44 +35,44 @@ _OF_FLOATS: dict[str, Callable[..., Any]] = {
 
 
 @dataclass(frozen=True)
-class Test:
+class Condition:
     """It passes where a boolean array is ``expected``."""
 
     array: Placed
     expected: bool = True
 
 
-Tests = tuple[Test, ...]
+Conditions = tuple[Condition, ...]
 
 
 @dataclass(frozen=True)
 class Choice:
-    """One number where all of the tests pass, and another elsewhere."""
+    """One number where all of the conditions pass, and another elsewhere."""
 
-    tests: Tests
+    conditions: Conditions
     inside: Any
     outside: Any
 
     @property
     def constant(self) -> float | None:
-        return None if self.tests else float(self.inside)
+        return None if self.conditions else float(self.inside)
 
-    def tests_for(self, is_inside: bool) -> Tests | None:
-        """None if the other number is not where some tests all pass."""
+    def conditions_for(self, is_inside: bool) -> Conditions | None:
+        """None if the other number is not where some conditions all pass."""
         if is_inside:
-            return self.tests
-        if len(self.tests) != 1:
+            return self.conditions
+        if len(self.conditions) != 1:
             return None
-        return (Test(self.tests[0].array, not self.tests[0].expected),)
+        return (Condition(self.conditions[0].array, not self.conditions[0].expected),)
 
-    def tests_unless(self, number: float) -> tuple[Tests, float] | None:
+    def conditions_unless(self, number: float) -> tuple[Conditions, float] | None:
         """Where it is not ``number``, and what it is there."""
         for is_inside, there, elsewhere in [
             (True, self.inside, self.outside),
             (False, self.outside, self.inside),
         ]:
-            if elsewhere == number != there and (tests := self.tests_for(is_inside)):
-                return tests, float(there)
+            if elsewhere == number != there and (conditions := self.conditions_for(is_inside)):
+                return conditions, float(there)
         return None
 
 
@@ -80,14 +80,14 @@ def choice_of(here: Placed) -> Choice | None:
     return _choice(here, iter(range(_MOST_STEPS, 0, -1)))
 
 
-def tests_of(predicate: Placed, expected: bool) -> Tests:
+def conditions_of(predicate: Placed, expected: bool) -> Conditions:
     """Those that all pass just where a boolean array is ``expected``."""
     choice = choice_of(predicate)
     assert choice is not None
     if choice.constant == expected:
         return ()
-    tests = choice.tests and choice.tests_for(choice.inside == expected)
-    return tests or (Test(predicate.source(), expected),)
+    conditions = choice.conditions and choice.conditions_for(choice.inside == expected)
+    return conditions or (Condition(predicate.source(), expected),)
 
 
 def _choice(here: Placed, steps: Iterator[int]) -> Choice | None:
@@ -105,12 +105,12 @@ def _choice(here: Placed, steps: Iterator[int]) -> Choice | None:
             found := _combined(function, known, value.dtype)
         ):
             return found
-    return Choice((Test(here),), np.True_, np.False_) if value.dtype == np.bool_ else None
+    return Choice((Condition(here),), np.True_, np.False_) if value.dtype == np.bool_ else None
 
 
 def _combined(function: Callable[..., Any], choices: Sequence[Choice], dtype: Any) -> Choice | None:
     """By a truth table, in which one row must stand out from all the others."""
-    sides = [(True, False) if choice.tests else (True,) for choice in choices]
+    sides = [(True, False) if choice.conditions else (True,) for choice in choices]
     table = {}
     for row in itertools.product(*sides):
         numbers = (c.inside if side else c.outside for c, side in zip(choices, row, strict=True))
@@ -120,7 +120,7 @@ def _combined(function: Callable[..., Any], choices: Sequence[Choice], dtype: An
         others = [number for other, number in table.items() if other != row]
         if all(number == inside for number in others):
             return Choice((), inside, inside)
-        parts: list[Any] = list(map(Choice.tests_for, choices, row))
+        parts: list[Any] = list(map(Choice.conditions_for, choices, row))
         if None not in parts and all(number == others[0] for number in others):
             return Choice(tuple(itertools.chain(*parts)), inside, others[0])
     return None

@@ -1,4 +1,4 @@
-"""Reading the tests that compare positions as a window or a length, which need no array."""
+"""Reading the conditions that compare positions as a window or a length, which need no array."""
 
 import math
 from collections import Counter
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mkl.rewrite.patterns.attention.axes import Axis, Factor, Placed, finest, size_of
-from jax_mkl.rewrite.patterns.attention.masks import Test
+from jax_mkl.rewrite.patterns.attention.masks import Condition
 from jax_mkl.rewrite.patterns.attention.stored_positions import counts_from_zero
 
 _MOST_STEPS = 8
@@ -75,8 +75,8 @@ class Length:
         return (jnp.clip(limit, lowest, highest) + self.offset).astype(np.int32)
 
 
-def window_of(test: Test, keys: Axis) -> Window | None:
-    if (sides := _sides(test)) is None:
+def window_of(condition: Condition, keys: Axis) -> Window | None:
+    if (sides := _sides(condition)) is None:
         return None
     larger, smaller, gap = sides
     upper, smaller = _sum_of(larger), smaller.source()
@@ -91,8 +91,8 @@ def window_of(test: Test, keys: Axis) -> Window | None:
     return window
 
 
-def length_of(test: Test) -> Length | None:
-    if (sides := _sides(test)) is None:
+def length_of(condition: Condition) -> Length | None:
+    if (sides := _sides(condition)) is None:
         return None
     limit, position, gap = sides
     if (total := _sum_of(position)) is None or not (axis := _counted(total.steps(), 1)):
@@ -100,13 +100,13 @@ def length_of(test: Test) -> Length | None:
     return Length(axis, limit.source(), 1 - gap - total.constant)
 
 
-def _sides(test: Test) -> tuple[Placed, Placed, int] | None:
-    """Two arrays and a gap. The test passes where the first exceeds the second by that or more."""
-    here = test.array
+def _sides(condition: Condition) -> tuple[Placed, Placed, int] | None:
+    """Two arrays and a gap. It passes where the first exceeds the second by that or more."""
+    here = condition.array
     if here.made_by not in _COMPARISONS or not _is_index(here.operands[0]):
         return None
     sign, gap = _COMPARISONS[here.made_by]
-    if not test.expected:
+    if not condition.expected:
         sign, gap = -sign, 1 - gap
     larger, smaller = here.operands[::sign]
     return larger, smaller, gap

@@ -140,8 +140,13 @@ def _leaves_out_zeros(summed: Placed, terms: Placed, keys: Axis) -> bool:
     scores = plain(exponentials.scores)
     if scores.made_by != "select_n" or not len(summed.operands) == len(scores.operands) == 3:
         return False
-    (test, zero, kept), (other_test, fill, _) = summed.operands, scores.operands
-    return _is(zero, 0) and _is(fill, -math.inf) and _same(test, other_test) and _same(kept, terms)
+    (condition, zero, kept), (other_condition, fill, _) = summed.operands, scores.operands
+    return (
+        _is(zero, 0)
+        and _is(fill, -math.inf)
+        and _same(condition, other_condition)
+        and _same(kept, terms)
+    )
 
 
 def _without_stop(here: Placed) -> Placed:

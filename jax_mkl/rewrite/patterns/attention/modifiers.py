@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from jax_mkl.rewrite.patterns.attention.axes import Axis, finest
 from jax_mkl.rewrite.patterns.attention.formula import Formula
-from jax_mkl.rewrite.patterns.attention.masks import Tests, choice_of
+from jax_mkl.rewrite.patterns.attention.masks import Conditions, choice_of
 from jax_mkl.rewrite.patterns.attention.positions import Length, Window, length_of, window_of
 from jax_mkl.rewrite.patterns.attention.unbroadcast import Unbroadcast, unbroadcast
 
@@ -23,7 +23,7 @@ class Mask:
 
 
 @dataclass(frozen=True)
-class Options:
+class Modifiers:
     fill: float
     window: Window | None
     masks: tuple[Mask, ...]
@@ -32,7 +32,7 @@ class Options:
     query_lengths: Length | None = None
     key_lengths: Length | None = None
 
-    def with_lengths(self, batch: Axis, queries: Axis, keys: Axis) -> "Options":
+    def with_lengths(self, batch: Axis, queries: Axis, keys: Axis) -> "Modifiers":
         """The op takes one length of each kind for each example."""
         of_queries, of_keys = (self._first_length(batch, axis) for axis in (queries, keys))
         return replace(
@@ -50,31 +50,34 @@ class Options:
         return None
 
 
-def options_of(formula: Formula) -> Options:
-    window, tests = _split_off_window(formula, formula.visible)
+def modifiers_of(formula: Formula) -> Modifiers:
+    window, conditions = _split_off_window(formula, formula.visible)
     fill, biases = formula.fill, list(formula.biases)
     if not formula.visible and (added := _added_window(formula)):
         window, fill = added[1], -math.inf
         del biases[added[0]]
-    return Options(
+    return Modifiers(
         fill,
         window,
-        tuple(Mask(unbroadcast(test.array), test.expected, length_of(test)) for test in tests),
+        tuple(
+            Mask(unbroadcast(condition.array), condition.expected, length_of(condition))
+            for condition in conditions
+        ),
         tuple((unbroadcast(bias), coefficient) for bias, coefficient in biases),
-        tuple(Mask(unbroadcast(test.array), test.expected) for test in formula.kept),
+        tuple(Mask(unbroadcast(condition.array), condition.expected) for condition in formula.kept),
     )
 
 
-def _split_off_window(formula: Formula, tests: Tests) -> tuple[Window | None, Tests]:
+def _split_off_window(formula: Formula, conditions: Conditions) -> tuple[Window | None, Conditions]:
     window, rest = None, []
-    for test in tests:
-        found = window_of(test, formula.keys)
+    for condition in conditions:
+        found = window_of(condition, formula.keys)
         if found and window:
             found = window.narrowed(found)
         if found and {*finest(found.queries)} <= formula.query_rows:
             window = found
         else:
-            rest.append(test)
+            rest.append(condition)
     return window, tuple(rest)
 
 
@@ -89,7 +92,9 @@ def _added_window(formula: Formula) -> tuple[int, Window] | None:
             continue
         added = (float(choice.inside) + float(choice.outside)) * coefficient
         if added == -math.inf or (added <= _HIDES and len(formula.biases) == 1):
-            window, rest = _split_off_window(formula, choice.tests_for(choice.inside == 0) or ())
+            window, rest = _split_off_window(
+                formula, choice.conditions_for(choice.inside == 0) or ()
+            )
             if window and not rest and window.leaves_each_query_a_key(formula.keys):
                 return index, window
     return None

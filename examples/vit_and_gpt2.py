@@ -26,8 +26,7 @@ import jax_mkl
 VIT, GPT2 = "google/vit-base-patch16-224", "distilbert/distilgpt2"
 PROMPT = (
     "The lighthouse stood on a rock two miles from the shore. Every evening the keeper climbed its "
-    "stairs, cleaned the glass and lit the lamp. One night in November, when the wind had dropped "
-    "and the fog was rising from the water, he saw a small boat, and"
+    "stairs, cleaned the glass and lit the lamp. In 1962 the government decided to"
 )
 NEW_TOKENS = 20
 

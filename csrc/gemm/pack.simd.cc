@@ -58,14 +58,23 @@ JAX_MKL_INLINE F32 LoadSteps(const T* from, int64_t twin, int count) {
 
 template <class T>
 void PackFrom(const T* from, const View view, const Factor to) {
+  auto* const data = static_cast<std::byte*>(const_cast<void*>(to.data));
   const auto put = [=](int64_t row, int64_t column, F32 value) JAX_MKL_INLINE_LAMBDA {
-    auto* data = static_cast<std::byte*>(const_cast<void*>(to.data));
     Store(reinterpret_cast<float*>(data + row * to.row_stride + to.ColumnOffset(column)), value);
   };
   if (view.columns.contiguous()) {
+    const int64_t size = view.columns.size(), whole = size / kLineColumns * kLineColumns;
     return ForRows(view.rows, [&](int64_t row, int64_t offset) JAX_MKL_INLINE_LAMBDA {
-      ForVectors(view.columns.size(), [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
-        put(row, at, LoadSteps(from + offset + at, view.twin, count));
+      // Whole lines first, whose places take no arithmetic.
+      int64_t place = row * to.row_stride;
+      for (int64_t at = 0; at < whole; at += kLineColumns, place += to.line_stride) {
+        for (int lane = 0; lane < kLineColumns; lane += kLanes) {
+          Store(reinterpret_cast<float*>(data + place) + lane,
+                LoadSteps(from + offset + at + lane, view.twin, kLanes));
+        }
+      }
+      ForVectors(size - whole, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+        put(row, whole + at, LoadSteps(from + offset + whole + at, view.twin, count));
       });
     });
   }

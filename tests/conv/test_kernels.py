@@ -87,6 +87,16 @@ def pointwise_cases(draw):
     channels = st.sampled_from([17, 1, 49, 64, 130, 515])
     dtype = draw(st.sampled_from(["float32", "float32", "bfloat16", "float16"]))
     pixels = draw(st.integers(193, 300))
+    sides = draw(st.permutations([draw(channels), draw(st.sampled_from([17, 1, 49, 64, 95]))]))
+    return Case(1, (pixels,), (1,), *sides, dtype=dtype)
+
+
+@st.composite
+def wide_cases(draw):
+    """An odd number of pixels, which bfloat16 cannot be multiplied in pairs of."""
+    channels = st.sampled_from([128, 145, 192, 401, 515])
+    dtype = draw(st.sampled_from(["float32", "float32", "bfloat16", "float16"]))
+    pixels = draw(st.sampled_from([193, 1, 257, 2101]))
     return Case(1, (pixels,), (1,), draw(channels), draw(channels), dtype=dtype)
 
 
@@ -125,11 +135,12 @@ def thin_group_cases(draw):
     ("method", "kernels", "suitable"),
     [
         ("direct", ["pointwise", "pointwise", "matmul"], pointwise_cases()),
+        ("direct", ["pointwise", "pointwise", "wide"], wide_cases()),
         ("direct", ["indirect", "indirect", "matmul"], indirect_cases()),
         ("reversed", ["scatter", "scatter", "reversed"], narrow_cases()),
         ("depthwise", ["channelwise"] * 3, thin_group_cases()),
     ],
-    ids=["pointwise", "indirect", "reversed", "depthwise"],
+    ids=["pointwise", "wide", "indirect", "reversed", "depthwise"],
 )
 @settings(max_examples=8)
 @given(data=st.data(), filter_first=st.booleans())

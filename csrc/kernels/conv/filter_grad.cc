@@ -234,6 +234,7 @@ bool CanPairPixels(const Problem& p, const Machine& machine) {
 }
 
 Planned PlanFilterGrad(const Problem& problem, const Machine& machine, int threads) {
+  if (Planned wide = PlanWideFilterGrad(problem, machine, threads)) return wide;
   return std::make_unique<FilterGrad>(InPairsIfItCanBe(problem, machine), false, machine, threads);
 }
 

@@ -5,8 +5,6 @@
 namespace jax_mkl::conv {
 namespace {
 
-// A task has at most two partial blocks, so this bounds their memory.
-constexpr int64_t kMostTasksPerThread = 4;
 // Summing this many pixels makes up for storing a block and adding it to another.
 constexpr int64_t kTaskPixels = 2048;
 
@@ -18,7 +16,8 @@ int64_t GradientKernel::BlockSize(int64_t most, int threads) const {
   return std::min(most, std::max(CeilDiv(p_.filter_size(), threads), kSmallest));
 }
 
-void GradientKernel::Share(const Blocks& blocks, int64_t length, int lanes, int threads) {
+void GradientKernel::Share(const Blocks& blocks, int64_t length, int lanes, int threads,
+                           int most_tasks) {
   blocks_ = blocks;
   const Block largest = blocks[0];
   stride_ = gemm::SkewedStride(largest.Outputs(p_).size());
@@ -27,8 +26,7 @@ void GradientKernel::Share(const Blocks& blocks, int64_t length, int lanes, int 
   const std::vector<int64_t> weights = blocks.Weights(lanes);
   const double total = std::accumulate(weights.begin(), weights.end(), 0.0) * length;
   const double least = 1.0 * weights[0] * kTaskPixels * length / p_.pixels();
-  outline_.schedule = {weights, length, threads,
-                       std::max(least, total / threads / kMostTasksPerThread)};
+  outline_.schedule = {weights, length, threads, std::max(least, total / threads / most_tasks)};
   int64_t count = 0;
   for (const gemm::Schedule::Piece& piece : outline_.schedule.pieces()) {
     slots_.push_back(piece.range.size() == length ? -1 : count++);

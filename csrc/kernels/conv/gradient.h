@@ -15,8 +15,9 @@ class GradientKernel : public Kernel {
 
   // The size for blocks, which is smaller where that keeps threads from sharing them.
   int64_t BlockSize(int64_t most, int threads) const;
-  // Each block is summed over `length` units.
-  void Share(const Blocks& blocks, int64_t length, int lanes, int threads);
+  // Each block is summed over `length` units. A task has at most two partial blocks, so the most
+  // tasks for a thread bound their memory.
+  void Share(const Blocks& blocks, int64_t length, int lanes, int threads, int most_tasks = 4);
   // Overwrites `sums`, which has the block's rows and then one for the bias.
   virtual void Sum(const Buffers& buffers, const Block& block, Range units, float* sums,
                    std::byte* scratch, int worker) const = 0;

@@ -118,6 +118,7 @@ Planned PlanDirect(const Problem& problem, const Machine& machine, int threads);
 Planned PlanScatter(const Problem& problem, const Machine& machine, int threads);
 Planned PlanRowScatter(const Problem& problem, const Machine& machine, int threads);
 Planned PlanFilterGrad(const Problem& problem, const Machine& machine, int threads);
+Planned PlanWideFilterGrad(const Problem& problem, const Machine& machine, int threads);
 Planned PlanReversedFilterGrad(const Problem& problem, const Machine& machine, int threads);
 Planned PlanDepthwise(const Problem& problem, const Machine& machine, int threads);
 Planned PlanWinograd(const Problem& problem, const Machine& machine, int threads);

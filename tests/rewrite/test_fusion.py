@@ -286,8 +286,9 @@ def test_random_layers_between_norms_agree_with_numpy(seed):
         Convolution(2, (30, 50), (3, 3), 1, 1, 100, dilation=3, padding=3),
         Convolution(2, (9, 9), (1, 1), 1100, 72),
         Convolution(2, (20, 20), (1, 1), 72, 1100),
+        Convolution(3, (11, 13), (1, 1), 150, 410),
     ],
-    ids=["ring with a stride", "ring with gaps", "many inputs", "many outputs"],
+    ids=["ring with a stride", "ring with gaps", "many inputs", "many outputs", "wide"],
 )
 def test_layers_of_several_bands_or_blocks(problem):
     case = fused.BetweenNorms(problem, "relu6", has_terms=True)

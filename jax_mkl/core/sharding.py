@@ -54,7 +54,7 @@ def align(operands: Sequence[Any], batch_counts: Sequence[int]) -> Sequence[Any]
     # The first operand with a split batch decides, so that no mesh axis is used twice.
     batches = [spec_of(aval)[:count] for aval, count in zip(avals, batch_counts, strict=False)]
     batch = next((spec for spec in batches if any(spec)), ())
-    aligned = []
+    aligned: list[Any] = []
     for operand, aval, count in zip(operands, avals, batch_counts, strict=False):
         spec = (*batch[:count], *[None] * aval.ndim)[: aval.ndim]
         if aval.sharding.mesh.empty and _is_eager(*operands):

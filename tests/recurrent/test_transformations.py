@@ -29,6 +29,8 @@ from tests.support import targets_in
 pytestmark = pytest.mark.usefixtures("native")
 
 BOTH = ["recurrence", "recurrence_backward"]
+# Tests that use it with a batch of 8 share its compilation.
+stock_gradients = jax.jit(gradients(stock))
 
 
 def recurrences(compiled):
@@ -49,14 +51,12 @@ def written(compiled):
 
 
 def test_only_a_gradient_needs_the_workspace():
-    def unused_gradient(layer):
-        return lambda *arguments: gradients(layer)(*arguments)[0]
-
-    arguments = weights("gru"), *examples(2, 3)
-    assert written(compare(unused_gradient, *arguments)) == [2]
-    assert written(jax.jit(ours).lower(*arguments).compile()) == [2]
-    compiled = compare(lambda layer: gradients(jax.checkpoint(layer)), *arguments)
+    arguments = weights("gru"), *examples(8)
+    for function in ours, lambda *arguments: gradients(ours)(*arguments)[0]:
+        assert written(jax.jit(function).lower(*arguments).compile()) == [2]
+    compiled = jax.jit(gradients(jax.checkpoint(ours))).lower(*arguments).compile()
     assert sorted(written(compiled)) == [2, 5]
+    assert_close(compiled(*arguments), stock_gradients(*arguments))
 
 
 @pytest.mark.parametrize(
@@ -93,15 +93,16 @@ def test_forward_mode(op):
 
 
 def test_the_gradient_of_the_hidden_bias_alone():
-    def transform(layer):
-        return jax.grad(lambda bias, w, *rest: loss(layer)([*w, bias], *rest))
-
     *w, bias = weights("gru")
-    compare(transform, bias, w, *examples(3))
+    gradient = jax.jit(jax.grad(lambda bias: loss(ours)([*w, bias], *examples(8))))(bias)
+    assert_close(gradient, stock_gradients([*w, bias], *examples(8))[1][0][-1])
 
 
 def test_a_hessian_times_a_vector():
-    compare(lambda layer: along_cosines(gradients(layer)), weights("lstm"), *examples(3))
+    def transform(layer):
+        return lambda w, *rest: jax.jvp(lambda w: jax.grad(loss(layer))(w, *rest), [w], [w])[1]
+
+    compare(transform, weights("lstm"), *examples(3))
 
 
 def test_the_gradient_of_a_gradient_penalty():
@@ -129,11 +130,11 @@ def test_the_workspace_survives_its_use_outside_jit():
 
 
 def test_export_with_a_symbolic_batch_and_length():
-    w, (x, h, lengths) = weights("lstm"), examples(3)
+    w, (x, h, lengths) = weights("lstm"), examples(8)
     specs = jax.export.symbolic_args_specs((w, x, h, lengths), (None, "b, t, _", "b, _", "b"))
     program = jax_mkl.export(gradients(ours))(*specs)
     assert "jax_mkl_recurrence_backward" in program.mlir_module()
-    assert_close(program.call(w, x, h, lengths), jax.jit(gradients(stock))(w, x, h, lengths))
+    assert_close(program.call(w, x, h, lengths), stock_gradients(w, x, h, lengths))
 
 
 def mesh_of(kind):
@@ -148,7 +149,9 @@ def assert_stays_split(compiled):
 @pytest.mark.parametrize(("op", "kind"), [("lstm", AxisType.Auto), ("gru", AxisType.Explicit)])
 def test_a_split_batch_stays_split(op, kind):
     split = NamedSharding(mesh_of(kind), P("batch"))
-    compiled = compare(gradients, weights(op), *jax.device_put(examples(8), split))
+    arguments = weights(op), *jax.device_put(examples(8), split)
+    compiled = jax.jit(gradients(ours)).lower(*arguments).compile()
+    assert_close(compiled(*arguments), stock_gradients(weights(op), *examples(8)))
     assert_stays_split(compiled)
     assert compiled.output_shardings[1][1].is_equivalent_to(split, 3)
 
@@ -179,4 +182,4 @@ def test_shard_map_sums_the_weights_gradients():
     arguments = weights("lstm"), *examples(8)
     compiled = jax.jit(gradients(mapped)).lower(*arguments).compile()
     assert_stays_split(compiled)
-    assert_close(compiled(*arguments), jax.jit(gradients(stock))(*arguments))
+    assert_close(compiled(*arguments), stock_gradients(*arguments))

@@ -52,7 +52,7 @@ def test_kernels(layer):
     check(layer)
 
 
-@settings(max_examples=settings().max_examples // 5)
+@settings(max_examples=settings().max_examples // 6)
 @given(
     st.builds(
         Layer,

@@ -14,7 +14,7 @@ from jax_mkl.rewrite.graph import Graph, Node, Refusal
 from jax_mkl.rewrite.loops import cells, flips, layers, memory, products, sums
 from jax_mkl.rewrite.loops.body import Loop, Varies, is_plain, primitives_in
 
-_OTHER_CELL = "its cell is neither an LSTM nor a GRU that is computed in one type"
+_OTHER_CELL = "its cell is neither an LSTM nor a GRU"
 _CHECKPOINTED = "its cell is inside a checkpoint, which is there to save memory"
 _NOT_PLAIN = "the loop has side effects, or a symbolic number of steps"
 _TOO_LARGE = "a few of its steps together would take too much memory"

@@ -81,13 +81,13 @@ class Gates:
             (stack,) = self.replay.stacked([value])
         leading = [None if axis is None else axis + 1 for axis in batch]
         leading.insert(self.time_axis, 0)
-        return gathered(stack, leading)
+        return gathered(stack.astype(self.dtype) if value.is_float else stack, leading)
 
     def _vector(self, element: Element) -> jax.Array:
-        return jnp.ravel(self.replay.fixed(element.value))
+        return jnp.ravel(self.replay.fixed(element.value)).astype(self.dtype)
 
     def _matrix(self, product: Product) -> jax.Array:
-        weights = self.replay.fixed(product.weights)
+        weights = self.replay.fixed(product.weights).astype(self.dtype)
         kept = [axis for axis in range(weights.ndim) if axis not in product.summed]
         shape = [math.prod(permuted(weights.shape, axes)) for axes in (product.summed, kept)]
         return reshaped(lax.transpose(weights, (*product.summed, *kept)), shape)

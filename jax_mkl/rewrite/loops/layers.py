@@ -153,7 +153,8 @@ def _given(loop: Loop, match: Match) -> dict[Value, _Given]:
     for index, state in enumerate(match.states):
         given[state.carry.value] = _Given(index, state.carry.place, is_previous=True)
         for (value, place), polynomial in reader.known.items():
-            if polynomial in (state.update, state.live_update) and place.covers(value):
+            is_state = polynomial in (state.update, state.live_update) and place.covers(value)
+            if is_state and value.dtype == state.carry.value.dtype:
                 given[value] = _Given(index, place)
     return given
 

@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_mkl.rewrite.graph import Node, Value
@@ -79,16 +81,20 @@ def frozen(polynomial: Polynomial) -> Frozen:
 
 
 class Reader:
-    """Casts that round, ``stop_gradient`` and custom derivatives are not read, among all else."""
+    """``stop_gradient``, custom derivatives and most casts are not read, among all else."""
 
     def __init__(self, loop: Loop, dtype: Any) -> None:
         self.loop = loop
-        self.dtype = dtype
+        # Mixed precision keeps the state in float32, and computes the gates in bfloat16.
+        products = {node.output.dtype for node in loop.layers(Varies.CARRIED)}
+        self.dtypes = {dtype} | (
+            products & {np.dtype(jnp.bfloat16)} if dtype == np.float32 else set()
+        )
         self.known: dict[tuple[Value, Place], Polynomial] = {}
 
     def read(self, value: Value, place: Place) -> Polynomial:
         if (value, place) not in self.known:
-            if value.dtype != self.dtype:
+            if value.dtype not in self.dtypes:
                 raise UnreadableError
             self.known[value, place] = self._read(value, place)
         return self.known[value, place]
@@ -114,7 +120,7 @@ class Reader:
             return self.read(node.inputs[0], places.before_move(value, place))
         if node.name == "dot_general":
             return term(self._product(node, place))
-        if node.name == "convert_element_type":
+        if node.name == "convert_element_type" and node.inputs[0].dtype == value.dtype:
             return self._operand(node, 0, place)
         if node.name == "neg":
             return negated(self._operand(node, 0, place))
@@ -126,6 +132,8 @@ class Reader:
     def _computed(self, node: Node, value: Value, place: Place) -> Polynomial:
         if node.name in ("logistic", "tanh", "exp"):
             return term(Applied(node.name, frozen(self._operand(node, 0, place))))
+        if node.name == "convert_element_type":
+            return self._operand(node, 0, place)
         if node.name == "select_n" and len(node.inputs) == 3:
             branches = [frozen(self._operand(node, index, place)) for index in (1, 2)]
             mask = node.inputs[0]
@@ -152,14 +160,14 @@ class Reader:
     def _product(self, node: Node, place: Place) -> Product:
         (summed, batch), index = node.params["dimension_numbers"], self.loop.weights_of(node)
         is_named = isinstance(node.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
-        if index is None or batch[0] or is_named or node.inputs[index].dtype != self.dtype:
+        if index is None or batch[0] or is_named or {v.dtype for v in node.inputs} - self.dtypes:
             raise UnreadableError
         weights, source = node.inputs[index], node.inputs[1 - index]
         # The result has the left operand's other axes, and then the right one's.
         first = 0 if index else len(weights.shape) - len(summed[index])
         kept = [axis for axis in range(len(source.shape)) if axis not in summed[1 - index]]
         own = {first + n: axis for n, axis in enumerate(kept) if source.shape[axis] != 1}
-        if set(own) != set(place.batch) - {None} or source.dtype != self.dtype:
+        if set(own) != set(place.batch) - {None}:
             raise UnreadableError
         axes = tuple(None if axis is None else own[axis] for axis in place.batch)
         width = math.prod(Place(axes, ()).one_example(source))

@@ -12,7 +12,7 @@ from jax.extend import source_info_util
 from jax_mkl.core import compat
 from jax_mkl.rewrite.graph import Node, Value
 from jax_mkl.rewrite.loops import memory
-from jax_mkl.rewrite.loops.body import Loop, Varies, is_mappable, nodes_for
+from jax_mkl.rewrite.loops.body import Loop, Varies, bytes_of, is_mappable, nodes_for
 
 Arrays = dict[Value, Any]
 
@@ -87,11 +87,16 @@ class Replay:
     def _prepare(self, values: Sequence[Value]) -> list[Value]:
         """Gives the stacks that they read. Their products' fixed factors are computed now."""
         nodes = nodes_for(values, self.stacks)
-        for node in nodes:
-            if node.name == "dot_general":
-                for value in (*node.inputs, node.output):
-                    if self.loop.varies(value) is Varies.FIXED:
-                        self.fixed(value)
+        products = (node for node in nodes if node.name == "dot_general")
+        factors = dict.fromkeys(
+            value
+            for product in products
+            for value in (*product.inputs, product.output)
+            if value.producer and self.loop.varies(value) is Varies.FIXED
+        )
+        # Weights that are kept compressed must not all be expanded at once.
+        if bytes_of(factors) <= max(memory.SMALL_BLOCK, bytes_of(self.loop.consts)):
+            evaluate(list(factors), self._fixed)
         read = [*values, *(value for node in nodes for value in node.inputs)]
         return list(dict.fromkeys(value for value in read if value in self.stacks))
 

@@ -62,6 +62,12 @@ def test_steps_with_a_loss_on_the_last_state_and_donated_weights():
     assert_close(actual, expected)
 
 
+def test_linen_in_mixed_precision():
+    cells = nn.OptimizedLSTMCell, nn.GRUCell
+    model = nn.Sequential([nn.RNN(cell(UNITS, dtype=jnp.bfloat16)) for cell in cells])
+    assert layers_in(same_as_stock(model.apply, parameters(model), X, tolerance=0.04)) == 2
+
+
 def test_nnx():
     def build():
         rngs = nnx.Rngs(0)

@@ -5,6 +5,8 @@ namespace {
 
 // The power of a score this far below its row's peak is 0 in float32.
 constexpr float kVanishingGap = 104;
+// For so few rows, as in decoding, to transpose the keys would take longer than to multiply them.
+constexpr int64_t kMostUnpackedRows = 8;
 
 template <class T>
 const T* RowOf(const PerScore& array, int64_t offset, int64_t member, int64_t position) {
@@ -52,7 +54,7 @@ gemm::Factor Panels::operator[](Range keys) {
   const int64_t tile = keys.begin / tiles_.length, place = tile % std::ssize(held_);
   gemm::Factor factor{memory_[place], kCacheLineBytes, line_bytes_};
   if (std::exchange(held_[place], tile) != tile) {
-    gemm::View view = source_.View(head_, tiles_[tile]);
+    gemm::View view = Unpacked(tiles_[tile]);
     if (transposed_) std::swap(view.rows, view.columns);
     gemm::Pack(view, factor);
   }
@@ -64,7 +66,7 @@ gemm::Factor Panels::operator[](Range keys) {
 
 float Panels::Magnitude(int64_t tile) {
   if (!magnitudes_[tile]) {
-    magnitudes_[tile] = JAX_MKL_DISPATCH(Loops, Magnitude)(source_.View(head_, tiles_[tile]));
+    magnitudes_[tile] = JAX_MKL_DISPATCH(Loops, Magnitude)(Unpacked(tiles_[tile]));
   }
   return *magnitudes_[tile];
 }
@@ -151,6 +153,9 @@ void Block::Multiply(gemm::Shape shape, int64_t depth, Matrix a, gemm::Factor b,
 
 void Block::MultiplyByKeys(Matrix left, Panels& right, Range keys, bool hidden, Matrix to) {
   if (hidden) return to.Clear(std::ssize(rows));
+  if (plan_.rows <= kMostUnpackedRows) {
+    return JAX_MKL_DISPATCH(Loops, Dots)(left, std::ssize(rows), right.Unpacked(keys), to);
+  }
   Multiply({std::ssize(rows), keys.size()}, left.columns, left, right[keys], to, false);
 }
 

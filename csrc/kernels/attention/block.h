@@ -44,6 +44,7 @@ class Panels {
   void Restart(Head head);
   // `keys` lie in one tile.
   gemm::Factor operator[](Range keys);
+  gemm::View Unpacked(Range keys) const { return source_.View(head_, keys); }
   float Magnitude(int64_t tile);
 
  private:

@@ -50,6 +50,9 @@ struct Loops {
   // The largest magnitude, which is not finite if any value is not. Columns must be contiguous.
   static float Magnitude(const gemm::View& view);
 
+  // The product of each row of `left` with each of `right`, which is read where it lies.
+  static void Dots(Matrix left, int64_t rows, const gemm::View& right, Matrix to);
+
   // Turns products into powers. Scales the rows of `sums`, if it has data, to the new peaks.
   static void Exponentiate(const Problem& problem, std::span<Row> rows, Range keys, Matrix scores,
                            Matrix sums);

@@ -1,6 +1,9 @@
 #include "kernels/attention/loops.h"
 
+#include <numeric>
+
 #include "runtime/activation_simd.h"
+#include "runtime/transpose_simd.h"
 
 namespace jax_mkl::attention {
 namespace {
@@ -159,6 +162,30 @@ float Loops<kSet>::Magnitude(const gemm::View& view) {
     }
   });
   return std::bit_cast<float>(FoldLanes(largest, kLarger));
+}
+
+template <Isa kSet>
+void Loops<kSet>::Dots(Matrix left, int64_t rows, const gemm::View& right, Matrix to) {
+  const auto [keys, stride] = right.rows.inner;
+  WithFloatType(right.dtype, [&]<class T>(T) {
+    const T* data = static_cast<const T*>(right.array) + right.offset;
+    for (int64_t first = 0; first < keys; first += kLanes) {
+      for (int64_t r = 0; r < rows; ++r) {
+        std::array<F32, kLanes> sums{};
+        ForVectors(left.columns, [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+          const F32 factor = Load(left[r] + at);
+#pragma GCC unroll 16
+          for (int lane = 0; lane < kLanes; ++lane) {
+            const T* from = data + std::min(first + lane, keys - 1) * stride + at;
+            Prefetch(from, 2 * kLanes * stride * sizeof(T));
+            sums[lane] += factor * Load(from, count);
+          }
+        });
+        Transpose(sums);
+        Store(to[r] + first, std::accumulate(sums.begin() + 1, sums.end(), sums[0], kSum));
+      }
+    }
+  });
 }
 
 template <Isa kSet>

@@ -1,4 +1,4 @@
-"""A convolution, with the padding before it."""
+"""A convolution, with the padding or the upsampling before it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,9 +12,10 @@ from jax_mkl.ops.conv.general import Recognized, channels_last, recognize
 from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.rewrite.graph import Graph, Node
 from jax_mkl.rewrite.layouts import permuted, permuted_type
-from jax_mkl.rewrite.patterns import single
+from jax_mkl.rewrite.patterns import single, upsampling
 from jax_mkl.rewrite.patterns.layer import Product, replace_layer
 from jax_mkl.rewrite.patterns.padding import Padded
+from jax_mkl.rewrite.patterns.upsampling import Summed
 
 
 def replace_all(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> None:
@@ -26,8 +27,7 @@ def replace_all(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd)
             and found.op is not primitives.filter_grad
             and (rule is not None or _has_faster_gradient(found, backend))
         )
-        products = (_product(node, x, winograd) for x in _readings_of_input(node, fuses))
-        if is_layer and (product := next(filter(None, products), None)):
+        if is_layer and (product := next(filter(None, _products(node, fuses, winograd)), None)):
             replace_layer(graph, node, product, backend, fuses)
         elif rule:
             single.replace(graph, node, rule)
@@ -43,6 +43,14 @@ def _has_faster_gradient(found: Recognized, backend: Backend) -> bool:
     return not is_ruled_out(route)
 
 
+def _products(node: Node, fuses: bool, winograd: Winograd) -> Iterator[Product | None]:
+    for x in _readings_of_input(node, fuses):
+        # Winograd's algorithm saves as much on the upsampled image.
+        if fuses and winograd is Winograd.NEVER and (found := upsampling.before_repeat(node, x)):
+            yield _product(node, found[0], winograd, found[1])
+        yield _product(node, x, winograd)
+
+
 def _readings_of_input(node: Node, fuses: bool) -> Iterator[Padded]:
     """The input from before each ``pad`` that the convolution can do itself, and then as it is."""
     spec = node.params["dimension_numbers"].lhs_spec
@@ -55,7 +63,9 @@ def _readings_of_input(node: Node, fuses: bool) -> Iterator[Padded]:
     yield plain
 
 
-def _product(node: Node, x: Padded, winograd: Winograd) -> Product | None:
+def _product(
+    node: Node, x: Padded, winograd: Winograd, summed: Summed | None = None
+) -> Product | None:
     numbers, w = node.params["dimension_numbers"], node.inputs[1]
     x_order, y_order = channels_last(numbers.lhs_spec), channels_last(numbers.out_spec)
     rank = len(x_order)
@@ -65,11 +75,13 @@ def _product(node: Node, x: Padded, winograd: Winograd) -> Product | None:
         "out_sharding": None,
         "winograd": winograd,
     }
-    if is_padded := x.fill is not None:
+    is_padded = x.fill is not None
+    if is_padded or summed:
         changes["padding"] = permuted(x.sides, numbers.lhs_spec[2:])
         changes["lhs_dilation"] = permuted(x.dilation, numbers.lhs_spec[2:])
     source = permuted_type(x.aval, x_order)
-    found = recognize(source, w.aval, **{**node.params, **changes})
+    weights = summed.type_of(w.aval) if summed else w.aval
+    found = recognize(source, weights, **{**node.params, **changes})
     if not isinstance(found, Recognized) or found.op is primitives.filter_grad:
         return None
     return Product(
@@ -83,6 +95,6 @@ def _product(node: Node, x: Padded, winograd: Winograd) -> Product | None:
         w_shape=w.shape,
         y_order=y_order,
         outputs_axis=numbers.rhs_spec[0],
-        prepare=found.prepare,
-        fused=("padding",) * is_padded,
+        prepare=(lambda x, w: found.prepare(x, summed(w))) if summed else found.prepare,
+        fused=("upsampling",) * bool(summed) + ("padding",) * is_padded,
     )

@@ -34,6 +34,8 @@ __all__ = ["Attention", "Operands", "attend", "choose"]
 
 # The kernel starts afresh on each key head, which fewer scores do not repay.
 _FEWEST_SCORES = 100
+# With these, nearly all time goes to products, and the gradient's kernel has one more than XLA.
+_WIDE_HEAD, _MANY_ROWS = 256, 16
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,12 @@ def _objection(operands: Operands, attention: Attention) -> str | None:
     query, key = (jax.ShapeDtypeStruct(nominal_shape(array), array.dtype) for array in operands[:2])
     key_heads, keys = heads_and_length(key, attention.heads_first[1])
     scores = math.prod(query.shape[-3:-1]) // key_heads * keys
-    return f"each key head has only {scores} scores" if scores < _FEWEST_SCORES else None
+    if scores < _FEWEST_SCORES:
+        return f"each key head has only {scores} scores"
+    size, is_whole = key.shape[-1], operands.mask is None and attention.window == (None, None)
+    if is_whole and size >= _WIDE_HEAD and keys <= 4 * size and scores >= _MANY_ROWS * keys:
+        return f"beside heads of size {size}, the scores are too few to be worth computing twice"
+    return None
 
 
 def _route(

@@ -8,7 +8,6 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jax_mkl.core import arguments
-from jax_mkl.core.backend import current_backend
 from jax_mkl.rewrite import installation, programs
 from jax_mkl.rewrite.interpreter import Rewriter
 from jax_mkl.rewrite.state import Evaluate, call_traced
@@ -51,7 +50,7 @@ def accelerate(fn: Callable[P, R], *, winograd: bool = False) -> Callable[P, R]:
     # module's are its state, and copies of them would go stale.
     @functools.wraps(fn, updated=["__dict__"] if inspect.isfunction(fn) else [])
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> Any:
-        rewriter = Rewriter(current_backend(), winograd=winograd)
+        rewriter = Rewriter.for_this_trace(winograd)
         return call_accelerated(fn, args, kwargs, rewriter, functools.partial(_evaluate, rewriter))
 
     accelerated.accelerates = fn, winograd, accelerated  # type: ignore[attr-defined]

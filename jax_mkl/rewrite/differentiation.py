@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import source_info_util
 
 from jax_mkl.core import compat
-from jax_mkl.core.backend import current_backend, using
+from jax_mkl.core.backend import using
 from jax_mkl.core.compat import hooks
 from jax_mkl.core.compat.recording import Recording
 from jax_mkl.core.primitive import OPS
@@ -61,12 +61,11 @@ def _differentiate(
 ) -> Any:
     if not (chosen := options.in_force()):
         return stock(function, *args, **kwargs)
-    rewriter = Rewriter(current_backend(), winograd=chosen.winograd)
     call = _call_staged if hooks.staging_trace() else _call_eagerly
 
     @functools.wraps(function, updated=[])
     def rewritten(*primals: Any) -> Any:
-        return call(rewriter, function, primals)
+        return call(Rewriter.for_this_trace(chosen.winograd), function, primals)
 
     return stock(rewritten, *args, **kwargs)
 
@@ -121,6 +120,8 @@ def _call_eagerly(rewriter: Rewriter, function: Callable[..., Any], primals: Any
 
 def _in_parts(rewriter: Rewriter, operands: Any, params: dict[str, Any]) -> Any:
     """A jaxpr and its constants to run in place of a scan, if work is taken out of that."""
+    if not rewriter.takes_loops_apart:
+        return None
     others = tuple((name, value) for name, value in params.items() if name != "jaxpr")
     return _restructured(params["jaxpr"], rewriter, tuple(map(jax.typeof, operands)), others)
 

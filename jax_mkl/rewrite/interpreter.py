@@ -11,7 +11,7 @@ from typing import Any
 from jax.extend import source_info_util
 
 from jax_mkl.core import compat
-from jax_mkl.core.backend import Backend, using
+from jax_mkl.core.backend import Backend, current_backend, using
 from jax_mkl.core.compat import hooks
 from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.rewrite import calls, labels, layouts, loops, options, patterns, safety
@@ -38,6 +38,13 @@ class Rewriter:
     is_settled: bool = False
     # Off in a program that would run as it is without an observer.
     changes_layouts: bool = True
+    # Off in forward mode, where a loop that stays whole stores nothing for each step.
+    takes_loops_apart: bool = True
+
+    @classmethod
+    def for_this_trace(cls, winograd: bool) -> "Rewriter":
+        is_forward = hooks.is_in_forward_mode()
+        return cls(current_backend(), winograd=winograd, takes_loops_apart=not is_forward)
 
     def for_tangents(self) -> "Rewriter":
         return replace(self, fuses=False)
@@ -104,7 +111,7 @@ class Rewriter:
         # Our ops have no rules for such types, and would fail as late as in their gradient.
         if any(compat.defers_a_sum(value.aval) for node in graph for value in node.inputs):
             return graph
-        if self.fuses:
+        if self.fuses and self.takes_loops_apart:
             loops.restructure(graph, self.backend)
         backends = {labels.backend_of(node.scope): None for node in graph if not node.is_settled}
         for backend in [*filter(None, backends)] or [self.backend]:

@@ -76,6 +76,15 @@ def staging_trace() -> Any:
     return trace
 
 
+def is_in_forward_mode() -> bool:
+    """Whether the nearest derivative that is being taken, outside any ``jit``, is a ``jvp``."""
+    forward, reverse = (late("jax._src.interpreters.ad", f"{n}Trace") for n in ("JVP", "Linearize"))
+    trace = current_trace()
+    while trace is not None and not isinstance(trace, (forward, reverse)):
+        trace = None if trace is staging_trace() else getattr(trace, "parent_trace", None)
+    return isinstance(trace, forward)
+
+
 def may_default_to_cpu() -> bool:
     """Without starting JAX's devices."""
     if device := jax.config.jax_default_device:

@@ -127,10 +127,10 @@ def _new_bytes(loop: Loop, products: Sequence[Node]) -> int:
 
 
 def _pays(loop: Loop, product: Node) -> bool:
-    """A step must write less to the stacks than it would to the sum."""
+    """A step must write much less to the stacks than it would to the sum."""
     (summed, _), _ = product.params["dimension_numbers"]
     rows = math.prod(permuted(nominal_shape(product.inputs[0].aval), summed))
-    is_smaller = _new_bytes(loop, [product]) <= bytes_of(product.outputs)
+    is_smaller = 2 * _new_bytes(loop, [product]) <= bytes_of(product.outputs)
     return is_smaller and gains_from_more_rows(rows, product.output)
 
 

@@ -28,7 +28,7 @@ _WAITING = Row(_OVERHEAD, "", (), None, None, reason="the call, memory, and waki
 _KINDS = (
     *("conv_input_grad", "conv_filter_grad", "conv"),
     *("dense_input_grad", "dense_filter_grad", "dense"),
-    *("attention", "norm", "pool", "softmax", "activation", "resize"),
+    *("attention", "norm", "pool", "softmax", "activation", "resize", "lstm", "gru"),
 )
 _COLOURS = {_XLA: "#e69f00", _OVERHEAD: "#999999"}
 _OUR_COLOUR = "#0072b2"

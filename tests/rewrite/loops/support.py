@@ -17,7 +17,7 @@ def drawn(tree):
     """Every array different, and none zero, as biases and states are at first."""
     leaves, structure = jax.tree.flatten(tree)
     arrays = [normal(*leaf.shape, seed=seed) * 0.3 for seed, leaf in enumerate(leaves)]
-    return structure.unflatten(jnp.asarray(a, b.dtype) for a, b in zip(arrays, leaves, strict=True))
+    return structure.unflatten(a.astype(b.dtype) for a, b in zip(arrays, leaves, strict=True))
 
 
 def arrays(*shapes, dtype="float32"):
@@ -50,6 +50,11 @@ def same_as_stock(function, *args, transform=with_gradients, tolerance=2e-4):
     ours = compiled(transform(jax_mkl.accelerate(function)), *args)
     assert_close(ours(*args), compiled(transform(function), *args)(*args), tolerance)
     return ours
+
+
+def same_values(function, *args, **options):
+    """A stock loop's gradient takes long to compile, so tests that add no derivative skip it."""
+    return same_as_stock(function, *args, transform=lambda function: function, **options)
 
 
 def layers_in(program):

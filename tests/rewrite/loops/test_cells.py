@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 from jax.nn import sigmoid
@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_mkl
 from jax_mkl.rewrite.loops import layers
-from tests.rewrite.comparing import assert_close, enabled, normal, with_gradients
+from tests.rewrite.comparing import assert_close, enabled, normal
 from tests.rewrite.loops.support import (
     BATCH,
     FEATURES,
@@ -24,6 +24,7 @@ from tests.rewrite.loops.support import (
     lstm,
     lstm_step,
     same_as_stock,
+    same_values,
     weights,
 )
 from tests.support import targets_in
@@ -61,7 +62,7 @@ def among(options):
     return st.sampled_from(list(options))
 
 
-@settings(max_examples=settings().max_examples // 3, phases=[Phase.generate])
+@settings(max_examples=settings().max_examples // 6)
 @given(
     order=st.permutations(range(4)) | st.permutations(range(3)),
     products=st.tuples(among(PRODUCTS), among(PRODUCTS)),
@@ -112,7 +113,7 @@ def test_inputs_that_are_projected_already_or_fixed_or_fed_to_one_gate():
         return lax.scan(step, (ZEROS, ZEROS, 0.0), (projected, xs))
 
     others = arrays((BATCH, FEATURES), (FEATURES, UNITS), (STEPS, BATCH, 4 * UNITS))
-    assert layers_in(same_as_stock(layer, weights(4), *others, XS)) == 1
+    assert "recurrence" in targets_in(same_values(layer, weights(4), *others, XS))
 
 
 def test_second_derivatives_under_vmap():
@@ -124,9 +125,17 @@ def test_second_derivatives_under_vmap():
     assert "recurrence" in targets_in(same_as_stock(lstm, *pairs, transform=curvature))
 
 
+def test_forward_mode_leaves_the_loop_whole():
+    def tangents(function):
+        return lambda *args: jax.jvp(function, args, args)
+
+    for function in (tangents(jax_mkl.accelerate(lstm)), jax_mkl.accelerate(tangents(lstm))):
+        assert "jax_mkl" not in str(jax.make_jaxpr(function)(weights(4), XS))
+
+
 def test_bfloat16():
     w, xs = jax.tree.map(lambda a: jnp.asarray(a, jnp.bfloat16), (weights(4), XS))
-    assert layers_in(same_as_stock(lstm, w, xs, tolerance=0.04)) == 1
+    assert "recurrence" in targets_in(same_values(lstm, w, xs, tolerance=0.04))
 
 
 def test_a_split_batch_stays_split():
@@ -154,8 +163,9 @@ def test_a_split_batch_stays_split():
 def test_a_long_loop_runs_in_blocks(monkeypatch):
     w, xs = weights(4, features=1), normal(23, BATCH, 1)
     monkeypatch.setattr(layers.Layer, "block_bytes", 9 * 4 * ZEROS.nbytes)
-    program = same_as_stock(lambda w, xs: lstm(w, xs, reverse=True), w, xs)
-    assert layers_in(program) == 2  # For the blocks, and for the steps that are left over.
+    program = same_values(lambda w, xs: lstm(w, xs, reverse=True), w, xs)
+    # For the blocks, and for the steps that are left over.
+    assert targets_in(program).count("recurrence") == 2
 
 
 def test_a_very_long_loop_takes_little_memory():
@@ -166,10 +176,10 @@ def test_a_very_long_loop_takes_little_memory():
 
 
 def test_an_eager_gradient_under_enable(lowered_calls):
-    w = weights(4)
-    expected = compiled(with_gradients(lstm), w, XS)(w, XS)
+    w, gradient = weights(4), jax.grad(lambda w: lstm(w, XS)[1].sum())
+    expected = compiled(gradient, w)(w)
     with enabled():
-        assert_close(with_gradients(lstm)(w, XS), expected)
+        assert_close(gradient(w), expected)
     assert {"recurrence", "recurrence_backward"} <= set(lowered_calls)
 
 

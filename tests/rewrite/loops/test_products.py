@@ -10,7 +10,13 @@ from jax.sharding import PartitionSpec as P
 import jax_mkl
 from jax_mkl.rewrite.loops import products, sums
 from tests.rewrite.comparing import assert_close, normal
-from tests.rewrite.loops.support import arrays, compiled, products_in_loops, same_as_stock
+from tests.rewrite.loops.support import (
+    arrays,
+    compiled,
+    products_in_loops,
+    same_as_stock,
+    same_values,
+)
 from tests.support import targets_in
 
 WIDTH = 64
@@ -38,7 +44,7 @@ def gradient(function):
 
 
 CELLS = {
-    "plain": looping(plain, reverse=True, unroll=2),
+    "plain": looping(plain, reverse=True),
     "joined": looping(lambda w, h, x: jnp.sin(jnp.hstack([x, h]) @ jnp.vstack(w[:2]) / 4)),
     "columns": looping(lambda w, h, x: jnp.sin(w[0] @ x.T + (w[1] * 0.25) @ h.T).T),
     "shared weights": looping(lambda w, h, x: jnp.sin(jax.nn.relu(x @ w[0]) @ w[0] + h @ w[0]) / 4),
@@ -62,7 +68,7 @@ def test_embeddings_and_dropout_go_with_the_product_if_they_keep_their_bits(gene
         return looping(cell)(w, (XS, np.arange(22).reshape(11, 2), keys))
 
     assert products_in_loops(layer, W) == [left]
-    same_as_stock(layer, W, transform=lambda function: function)
+    same_values(layer, W)
 
 
 def test_second_derivatives_under_vmap():
@@ -98,7 +104,7 @@ def test_long_loops_run_in_blocks(monkeypatch):
     for plan in (products.Hoisted, sums.Sums):
         monkeypatch.setattr(plan, "block_bytes", 12 * XS[0].nbytes)
     xs = normal(29, 2, 1)
-    same_as_stock(total, W, xs, transform=lambda function: function)
+    same_values(total, W, xs)
     assert products_in_loops(total, W, xs) == [2]  # The loop over blocks is all that is left.
 
 

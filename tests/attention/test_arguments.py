@@ -64,6 +64,7 @@ ATTRIBUTES = {
     "scale": 1.0,
     "fill": -1e9,
     "keep_scale": 1.0,
+    "bias_last": 1,
 }
 BIAS, WORKSPACE = np.ones((1, 4, 1, 24), np.float32), np.ones((2, 4, 20, 2), np.float32)
 GIVEN = [QUERY, KEY, VALUE, BIAS, *[np.ones((2, 1, 20, 24), np.uint8)] * 2, *[np.int32([5, 9])] * 2]

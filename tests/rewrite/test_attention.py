@@ -66,6 +66,10 @@ def by_hand(s, shift=lambda s: s.max(-1, keepdims=True), total=lambda e: e.sum(-
     return e / total(e)
 
 
+def by_logsumexp(s):
+    return jnp.exp(s - jax.nn.logsumexp(s, -1, keepdims=True))
+
+
 def divided_last(q, k, v, b):
     s = scores(q, k)
     e = jnp.exp(s - s.max(-1, keepdims=True))
@@ -127,10 +131,7 @@ SPELLINGS = {
         "",
     ),
     "log_softmax": (attention(normalise=lambda s: jnp.exp(jax.nn.log_softmax(s))), ""),
-    "logsumexp": (
-        attention(normalise=lambda s: jnp.exp(s - jax.nn.logsumexp(s, -1, keepdims=True))),
-        "",
-    ),
+    "logsumexp": (attention(normalise=by_logsumexp), ""),
     "divided_last": (divided_last, ""),
     "where": (attention(normalise=lambda s: softmax(s, where=MASK)), "+mask+dropout"),
     "mask": (masked(lambda: MASK), "+mask"),
@@ -139,6 +140,10 @@ SPELLINGS = {
     "bias_after_mask": (
         attention(lambda s, b: jnp.where(causal(), s, -jnp.inf) + b),
         "+bias+causal",
+    ),
+    "bias_after_mild_fill": (
+        attention(lambda s, b: (jnp.where(MASK, s, -1.0) + b[0] - b[..., :1]) / 2),
+        "+bias+mask",
     ),
     "added_causal": (attention(lambda s, b: s + jnp.triu(jnp.full((N, N), -1e9), 1)), "+causal"),
     "added_mildly": (attention(lambda s, b: s - 2 * (1 - causal().astype("f"))), "+bias"),
@@ -213,7 +218,15 @@ def rounded(x):
     fixed_scores=(attention(lambda s, b: lax.stop_gradient(s)), "`stop_gradient`"),
     scaled_by_key=(attention(lambda s, b: s * b[0, 0, 0]), "`mul`"),
     filled_from_an_array=(attention(lambda s, b: jnp.where(MASK, s, b)), "`select_n`"),
-    bias_after_mask=(attention(lambda s, b: jnp.where(MASK, s, -1e9) + b), "already replaced"),
+    biases_around=(attention(lambda s, b: jnp.where(MASK, s + b, -1e9) + b), "before and after"),
+    masks_around=(
+        attention(lambda s, b: jnp.where(causal(), jnp.where(MASK, s, -1e9) + b, -1e9)),
+        "masks again",
+    ),
+    absorbed_sums=(
+        attention(lambda s, b: jnp.where(MASK, s, -1e9), normalise=by_logsumexp),
+        "is 1",
+    ),
     two_fills=(
         attention(lambda s, b: jnp.where(MASK, jnp.where(causal(), s, -1e9), -1e4)),
         "different numbers",
@@ -316,7 +329,7 @@ def test_enable_reaches_into_loops_checkpoints_and_maps():
 
 
 def test_second_derivatives():
-    function = attention(lambda s, b: jnp.where(causal(), s + b, -1e9))
+    function = attention(lambda s, b: jnp.where(causal(), s, -2.0) + b)
     assert "attention" in check_transformed(function, Q[0], K[0], V[0], BIAS[0])
 
 
@@ -345,6 +358,23 @@ def test_rows_that_see_nothing_and_nan():
     for y in results:
         rows = np.argwhere(np.isnan(np.asarray(y, "f")).any(-1)).tolist()
         assert rows == [*([1, head, 2] for head in range(N)), [3, 1, 0]]
+
+
+@pytest.mark.kernel
+def test_a_bias_after_a_finite_fill_decides_which_hidden_keys_count():
+    def gpt2(q, k, v, added):
+        is_past = jnp.tri(q.shape[-2], dtype=bool)
+        return softmax(jnp.where(is_past, scores(q, k), LOWEST) + added) @ v
+
+    q, k, v = (normal(5, 1, 601, 8, seed=seed) for seed in range(3))
+    added = np.zeros((5, 1, 1, 601), np.float32)
+    added[0, ..., 400:] = LOWEST
+    added[1, ..., :150] = LOWEST  # The first rows weigh later keys as much as their own padding.
+    added[2] = LOWEST
+    added[3, ..., -1] = -LOWEST  # It undoes the fill.
+    added[4, ..., -1] = np.nan
+    kernels, _ = compare_enabled(with_gradients(gpt2), q, k, v, added)
+    assert kernels == ["attention", "attention_backward"]
 
 
 @pytest.mark.parametrize(
@@ -422,11 +452,12 @@ def spellings(draw):
     offset, is_inverted = draw(st.integers(-2, 2)), draw(st.booleans())
     fill = draw(st.sampled_from([-1e9, LOWEST, -2.0]))
     extra = draw(st.sampled_from(["none", "array", "lengths", "dropout"]))
-    is_flat = draw(st.booleans())
+    is_flat, bias_last = draw(st.booleans()), draw(st.booleans())
 
     def function(q, k, v, b):
         q, k, v = (x.reshape(shape) for x, shape in zip((q, k, v), shapes, strict=True))
-        s = jnp.einsum(f"{query},{key}->{weights}", q / 2, k) + b
+        s = jnp.einsum(f"{query},{key}->{weights}", q / 2, k)
+        s = s if bias_last else s + b
 
         def position(letter):
             return lax.broadcasted_iota(np.int32, s.shape, weights.index(letter))
@@ -441,7 +472,7 @@ def spellings(draw):
             lengths = np.expand_dims(LENGTHS[: sizes["b"]], [*range(1, 5)])
             visible &= compare(position("k"), lengths.swapaxes(0, weights.index("b")))
         s = jnp.where(~visible, fill, s) if is_inverted else jnp.where(visible, s, fill)
-        w = softmax(s, weights.index("k"))
+        w = softmax(s + b if bias_last else s, weights.index("k"))
         w = w * (given > 0) / 0.5 if extra == "dropout" else w
         y = jnp.einsum(f"{weights},{value}->{result}", w, v)
         return y.reshape(len(y), -1) if is_flat else y

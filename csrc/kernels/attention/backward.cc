@@ -83,7 +83,9 @@ class BackwardWorker {
     block_.ForKeys(is_finite, [&](Range keys, bool hidden) {
       const Matrix weights = block_.scores;
       block_.MultiplyByKeys(block_.queries, block_.key_columns, keys, hidden, weights);
-      block_.MultiplyByKeys(dresults_, value_columns_, keys, hidden, dscores_);
+      // A bias that is added to hidden scores has a gradient there.
+      block_.MultiplyByKeys(dresults_, value_columns_, keys, hidden && !problem_.bias_last,
+                            dscores_);
       JAX_MKL_DISPATCH(Loops, Differentiate)(problem_, block_.rows, keys, weights, dscores_);
       block_.SumOverRows(weights, dresults_, keys, sums.value);
       if (hidden && is_finite(keys.begin / plan_.tiles.length)) return;

@@ -131,7 +131,11 @@ float Block::Reach(int64_t tile) {
 bool Block::OthersAreWeightless(int64_t tile, float lowest_peak) {
   const float limit = lowest_peak - kVanishingGap;
   const Survey& survey = surveys_[tile];
-  return (!problem_.hides() || problem_.fill < limit) &&
+  float fill = problem_.fill;
+  if (problem_.bias_last) {
+    fill += JAX_MKL_DISPATCH(Loops, HighestBias)(problem_, rows, plan_.tiles[tile]);
+  }
+  return (!problem_.hides() || fill < limit) &&
          (survey.others_hidden || survey.highest_other_bias + Reach(tile) < limit);
 }
 

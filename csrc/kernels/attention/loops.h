@@ -47,6 +47,8 @@ struct Loops {
   // `keys.begin` is a multiple of gemm::kLineColumns, and so are the ends of the live range, unless
   // they are `keys.end`.
   static Survey Inspect(const Problem& problem, std::span<const Row> rows, Range keys);
+  // NaN if any of these rows' biases is.
+  static float HighestBias(const Problem& problem, std::span<const Row> rows, Range keys);
   // The largest magnitude, which is not finite if any value is not. Columns must be contiguous.
   static float Magnitude(const gemm::View& view);
 

@@ -1,6 +1,7 @@
 #include "kernels/attention/loops.h"
 
 #include <numeric>
+#include <utility>
 
 #include "runtime/activation_simd.h"
 #include "runtime/transpose_simd.h"
@@ -49,6 +50,7 @@ struct Scores {
         begin(static_cast<int32_t>(row.visible.begin - keys.begin)),
         end(static_cast<int32_t>(row.visible.end - keys.begin)),
         limited(begin > 0 || end < keys.size()),
+        bias_last(problem.bias_last),
         scale(problem.scale),
         fill(problem.fill),
         keep_scale(problem.keep_scale) {}
@@ -69,8 +71,9 @@ struct Scores {
 
   // Both directions must round this alike, or a large score would not cancel its own peak.
   JAX_MKL_INLINE F32 Of(F32 product, I32 visible, int64_t at, int count) const {
-    const F32 score = MultiplyAdd(product, Splat(scale), Bias(at, count));
-    const F32 filled = kPlain ? score : visible < 0 ? score : Splat(fill);
+    const F32 added = Bias(at, count), score = MultiplyAdd(product, Splat(scale), added);
+    const F32 hidden = bias_last ? added + fill : Splat(fill);
+    const F32 filled = kPlain ? score : visible < 0 ? score : hidden;
     return count == kLanes ? filled : Iota() < count ? filled : Splat(-INFINITY);
   }
 
@@ -82,7 +85,7 @@ struct Scores {
   Line<float> bias;
   Line<uint8_t> mask, keep;
   int32_t begin, end;
-  bool limited;
+  bool limited, bias_last;
   float scale, fill, keep_scale;
 };
 
@@ -143,6 +146,23 @@ Survey Loops<kSet>::Inspect(const Problem& problem, std::span<const Row> rows, R
   }
   return {InWholeLines({reach.begin + live.begin, reach.begin + live.end}, keys), !Any(seen),
           FoldLanes(highest, kLarger)};
+}
+
+template <Isa kSet>
+float Loops<kSet>::HighestBias(const Problem& problem, std::span<const Row> rows, Range keys) {
+  F32 highest = Splat(-INFINITY);
+  I32 has_nan{};
+  const float* previous = nullptr;
+  for (const Row& row : rows) {
+    if (std::exchange(previous, row.bias) == row.bias) continue;
+    const Line<float> line(row.bias, problem.bias, keys.begin);
+    ForVectors(keys.size(), [&](int64_t at, int count) JAX_MKL_INLINE_LAMBDA {
+      const F32 bias = Iota() < count ? line.At(at, count) : highest;
+      highest = kLarger(bias, highest);
+      has_nan |= bias != bias;
+    });
+  }
+  return Any(has_nan) ? NAN : FoldLanes(highest, kLarger);
 }
 
 template <Isa kSet>
@@ -266,10 +286,11 @@ void Loops<kSet>::Differentiate(const Problem& problem, std::span<const Row> row
         const I32 visible = row.Visible(at, count);
         const F32 weight = Power(row.Of(Load(weights + at), visible, at, count) - peak) * share;
         F32 gradient = weight * (row.Kept(Load(gradients + at), at, count) - delta);
-        gradient = (F32)((I32)gradient & visible);
+        const F32 of_product = (F32)((I32)gradient & visible);
         Store(weights + at, row.Kept(weight, at, count));
-        Store(gradients + at, gradient * row.scale);
+        Store(gradients + at, of_product * row.scale);
         if (kPlain || !of_bias) return;
+        if (!row.bias_last) gradient = of_product;
         if (row.bias.shared) {
           total += Iota() < count ? gradient : F32{};
         } else {

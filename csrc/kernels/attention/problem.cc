@@ -68,7 +68,8 @@ Problem::Problem(const Call& call, int64_t first, const Array& result_array,
     : workspace(workspace_array.as<float>()),
       scale(static_cast<float>(call.Float("scale"))),
       fill(static_cast<float>(call.Float("fill"))),
-      keep_scale(static_cast<float>(call.Float("keep_scale"))) {
+      keep_scale(static_cast<float>(call.Float("keep_scale"))),
+      bias_last(call.Flag("bias_last")) {
   const Array& q = call.Operand(first);
   Require(IsFloat(q.dtype) && q.rank() >= 3,
           "the query must be float32, bfloat16 or float16 with at least 3 axes, got ", q);
@@ -93,6 +94,7 @@ Problem::Problem(const Call& call, int64_t first, const Array& result_array,
   dims.back() = key.length;
 
   const Dims given = call.Ints("given", 5, 0, 1);
+  Require(given[0] || !bias_last, "bias_last needs a bias");
   int64_t next = first + 3;
   const auto lengths = [&] {
     return static_cast<const int32_t*>(

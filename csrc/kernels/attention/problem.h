@@ -58,6 +58,7 @@ struct Problem {
   const int32_t *query_lengths = nullptr, *key_lengths = nullptr;
   int64_t left, right;
   float scale, fill, keep_scale;
+  bool bias_last;  // Whether the bias is added to the fill too.
 };
 
 }  // namespace jax_mkl::attention

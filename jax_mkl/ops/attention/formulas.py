@@ -53,10 +53,12 @@ def _rows(operands: Operands, positions: jax.Array, attention: Attention) -> lis
     """For the queries at ``positions``, with heads first."""
     multiply = partial(_grouped_product, precision=attention.precision)
     scores = multiply(operands.query, operands.key.swapaxes(-2, -1)) * attention.scale
-    if operands.bias is not None:
+    if operands.bias is not None and not attention.bias_last:
         scores += operands.bias.astype(scores.dtype)
     if conditions := _conditions(operands, positions, attention):
         scores = jnp.where(reduce(jnp.logical_and, conditions), scores, attention.fill)
+    if attention.bias_last:
+        scores += operands.bias.astype(scores.dtype)
     peak = lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf))
     powers = jnp.exp(scores - peak)
     total = powers.sum(-1, keepdims=True)

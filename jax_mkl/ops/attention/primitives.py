@@ -144,6 +144,7 @@ def _route(
             "scale": float(attention.scale),
             "fill": float(attention.fill),
             "keep_scale": float(attention.keep_scale),
+            "bias_last": attention.bias_last,
         },
         batch_axes=min(_whole_batch_axes(array, operands.query.shape[:-3]) for array in arrays),
     )

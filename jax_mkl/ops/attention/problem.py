@@ -20,6 +20,8 @@ class Attention:
     # Query i sees the keys from i - left to i + right. None is no limit.
     window: tuple[int | None, int | None] = (None, None)
     keep_scale: float = 1.0
+    # Whether the bias, which must be given, is added after the `where`, and so to the fill too.
+    bias_last: bool = False
     precision: Any = None  # For lax. It has no effect on a CPU.
 
 

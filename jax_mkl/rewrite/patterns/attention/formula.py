@@ -19,7 +19,9 @@ _UNCHANGING = frozenset({"convert_element_type", "name"})
 _ON_WEIGHTS = _UNCHANGING | {"mul", "div", "select_n"}
 # The exponential of anything lower is 0 in float32.
 _UNDERFLOWS = -104.0
-_BIAS_AFTER_MASK = "it adds a bias to scores that it has already replaced with a finite number"
+_BIAS_AROUND_MASK = "it adds biases both before and after it replaces scores with a finite number"
+_MASK_AROUND_BIAS = "it adds a bias after a mask whose constant is finite, and then masks again"
+_ABSORBED = "in a row that sees no key, its logsumexp is rounded so that every weight is 1"
 _TWO_FILLS = "its masks replace scores with different numbers"
 
 
@@ -31,7 +33,8 @@ class RefusedError(Exception):
 class Formula:
     """``where(kept, softmax(where(visible, scores, fill)) * keep_scale, 0) @ value``.
 
-    The scores are ``query . key * scale * gains + biases``.
+    The scores are ``query . key * scale * gains + biases``. With ``bias_last``, the biases are
+    added after the inner ``where`` instead.
     """
 
     query: Placed
@@ -49,6 +52,7 @@ class Formula:
     biases: tuple[tuple[Placed, float], ...] = ()  # Each with its coefficient.
     visible: Conditions = ()
     fill: float = -math.inf
+    bias_last: bool = False
     kept: Conditions = ()
     keep_scale: float = 1.0
 
@@ -123,8 +127,10 @@ def formula_of(product: Node) -> Formula | None:
             formula = _after_on_scores(formula, step)
         for step in on_weights:
             formula = _after_on_weights(formula, step)
-        if not exponentials.is_shifted and formula.fill < _UNDERFLOWS:
+        if not (exponentials.is_shifted or formula.bias_last) and formula.fill < _UNDERFLOWS:
             formula = replace(formula, fill=-math.inf)
+        if exponentials.absorbs_the_sum and (formula.biases or formula.fill != -math.inf):
+            raise RefusedError(_ABSORBED)
         return formula
     return None
 
@@ -229,13 +235,17 @@ def _after_on_scores(formula: Formula, step: _Step) -> Formula:
     if step.name in ("add", "sub"):
         if step.name == "sub" and step.index == 1:
             formula = _scaled(formula, -1.0, step)
-        if formula.visible and formula.fill != -math.inf:
-            raise RefusedError(_BIAS_AFTER_MASK)
+        if formula.fill != -math.inf and not formula.bias_last:
+            if formula.biases:
+                raise RefusedError(_BIAS_AROUND_MASK)
+            formula = replace(formula, bias_last=True)
         sign = -1.0 if step.name == "sub" and step.index == 0 else 1.0
         return replace(formula, biases=(*formula.biases, (step.other, sign)))
     if step.is_masking and (fill := step.constant) is not None:
         if not (conditions := step.conditions):
             return formula
+        if formula.bias_last:
+            raise RefusedError(_MASK_AROUND_BIAS)
         if formula.visible and formula.fill != fill:
             raise RefusedError(_TWO_FILLS)
         return replace(formula, visible=formula.visible + conditions, fill=fill)

@@ -116,6 +116,7 @@ class AttentionMatch(Kernel):
             heads_first=(query, key, value, result),
             window=(window.left, window.right) if window else (None, None),
             keep_scale=self.formula.keep_scale if modifiers.kept else 1.0,
+            bias_last=self.formula.bias_last,
             precision=self._precision,
         )
 

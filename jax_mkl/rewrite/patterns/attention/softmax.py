@@ -21,6 +21,8 @@ class Exponentials:
 
     scores: Placed
     is_shifted: bool  # Whether a row's largest is 1, so that they cannot all underflow.
+    # Whether the sum's logarithm is added to the shift, and so is lost beside a very low one.
+    absorbs_the_sum: bool = False
 
 
 def is_jaxs_softmax(name: str, params: dict[str, object]) -> bool:
@@ -189,5 +191,5 @@ def _from_logarithms(logarithms: Placed, keys: Axis) -> Exponentials | None:
         return unshifted(scores, keys) if _same(exponent, scores) else None
     is_shift = exponent.made_by == "sub" and set(shift.factors).isdisjoint(finest(keys))
     if is_shift and all(map(_same, exponent.operands, (scores, shift))):
-        return Exponentials(unshifted(scores, keys).scores, is_shifted=True)
+        return Exponentials(unshifted(scores, keys).scores, is_shifted=True, absorbs_the_sum=True)
     return None

@@ -13,6 +13,7 @@ from jax_mkl.core.compat import current_trace, late
 
 # A module's namespace and the name of a function in it, which JAX looks up at each call.
 Site = tuple[MutableMapping[str, Any], str]
+_DECIDING_TRACES = ("JVPTrace", "LinearizeTrace", "DynamicJaxprTrace")
 
 
 def _site(module: str, name: str) -> Site:
@@ -78,11 +79,11 @@ def staging_trace() -> Any:
 
 def is_in_forward_mode() -> bool:
     """Whether the nearest derivative that is being taken, outside any ``jit``, is a ``jvp``."""
-    forward, reverse = (late("jax._src.interpreters.ad", f"{n}Trace") for n in ("JVP", "Linearize"))
     trace = current_trace()
-    while trace is not None and not isinstance(trace, (forward, reverse)):
-        trace = None if trace is staging_trace() else getattr(trace, "parent_trace", None)
-    return isinstance(trace, forward)
+    # By name, since a wrong answer costs only speed.
+    while trace is not None and type(trace).__name__ not in _DECIDING_TRACES:
+        trace = getattr(trace, "parent_trace", None)
+    return type(trace).__name__ == "JVPTrace"
 
 
 def may_default_to_cpu() -> bool:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from jax import lax
 
+from jax_mkl.core.custom_call import nominal_shape
 from jax_mkl.core.primitive import OPS
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.layout.concatenate import concatenate
@@ -13,6 +14,7 @@ from jax_mkl.rewrite.fusion.program import Program
 from jax_mkl.rewrite.graph import Value
 
 Moments = tuple[Value, ...]
+_FEWEST_ROWS = 128
 
 
 def share_moments(program: Program) -> None:
@@ -50,7 +52,8 @@ def take_copies(program: Program) -> None:
         reader = next((found for found in readers if found and found.route()), None)
         axis = int(node.params["dimension"])
         # Threads share out the axes in front. A norm's statistics have none, or too few.
-        if reader and axis > 0 and len(node.output.shape) > 2:
+        shape = nominal_shape(node.output.aval)
+        if reader and axis > 0 and (len(shape) > 2 or shape[0] >= _FEWEST_ROWS):
             parts = tuple(node.inputs)
             copy = Application(concatenate, parts, (node.output,), reader.backend, {"axis": axis})
             if copy.route():

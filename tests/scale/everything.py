@@ -21,6 +21,7 @@ from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.ops.layout.concatenate import concatenate
 from jax_mkl.ops.norm import channel_passes as passes
 from jax_mkl.ops.norm.exp_sum import exp_sum
+from jax_mkl.ops.random_bits import random_bits
 from jax_mkl.ops.recurrent.projected import recur
 from jax_mkl.ops.recurrent.recurrence import Cell
 
@@ -198,6 +199,11 @@ def resizing(x):
     ]
 
 
+def random_numbers(x):
+    keys = jnp.argsort(x[:, 0, 0, :2], -1).astype(np.uint32) + np.uint32(7)
+    return [bits % 1000 for bits in random_bits(keys, shape=(3, 37))]
+
+
 FUNCTIONS = {
     f.__name__: f
     for f in (
@@ -210,6 +216,7 @@ FUNCTIONS = {
         winograd,
         fusion,
         exponentials,
+        random_numbers,
         resizing,
         recurrent,
         attention,

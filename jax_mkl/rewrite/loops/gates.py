@@ -166,6 +166,8 @@ def _columns_of(atom: Element | Product) -> tuple[int, ...]:
 
 def _columns(array: jax.Array, columns: Sequence[int]) -> jax.Array:
     """Cut in runs where that is possible, since XLA gathers slowly."""
+    if list(columns) == list(range(array.shape[-1])):
+        return array
     step = max(1, columns[1] - columns[0]) if len(columns) > 1 else 1
     runs = np.split(np.asarray(columns), np.flatnonzero(np.diff(columns) != step) + 1)
     if len(runs) > 8:

@@ -16,6 +16,7 @@ from jax_mkl.rewrite.patterns import (
     logsumexp,
     norms,
     pool,
+    random_bits,
     resize,
 )
 from jax_mkl.rewrite.rules import RULES
@@ -27,7 +28,9 @@ def is_anchor(eqn: Any) -> bool:
     """A program with no such equation has nothing to replace."""
     if eqn.primitive.name == "dot_general":
         return bool(dense.possible_weights(eqn))
-    return eqn.primitive.name in _ANCHORS or logsumexp.is_anchor(eqn) or resize.is_anchor(eqn)
+    return eqn.primitive.name in _ANCHORS or any(
+        pattern.is_anchor(eqn) for pattern in (logsumexp, random_bits, resize)
+    )
 
 
 def apply(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> None:
@@ -46,6 +49,7 @@ def apply(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> No
     if fuses:
         excitation.replace_all(graph, backend)
         logsumexp.replace_all(graph, backend)
+    random_bits.replace_all(graph, backend)
 
 
 def _expect_orders(graph: Graph) -> None:

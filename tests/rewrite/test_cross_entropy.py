@@ -52,6 +52,11 @@ def indexed(x, labels=LABELS):
     return jax.nn.log_softmax(x)[np.arange(4)[:, None], np.arange(16), labels]
 
 
+def one_hot(x, labels=LABELS, axis=-1, smoothing=0):
+    weights = jax.nn.one_hot(labels, CLASSES)
+    return (jax.nn.log_softmax(x) * (weights + smoothing if smoothing else weights)).sum(axis)
+
+
 def by_hand(x):
     peak = x.max(-1, keepdims=True)  # Its derivative is not stopped.
     return jnp.exp(x - peak).sum(-1)
@@ -65,7 +70,6 @@ def channels_first(x):
 @pytest.mark.usefixtures("small")
 @cases(
     optax=(lambda x: optax.softmax_cross_entropy_with_integer_labels(x, LABELS), True),
-    one_hot=(lambda x: (jax.nn.log_softmax(x) * jax.nn.one_hot(LABELS, CLASSES)).sum(-1), True),
     mapped=(jax.vmap(jax.vmap(jax.nn.logsumexp)), True),
     by_hand=(by_hand, True),
     channels_first=(channels_first, True),
@@ -93,8 +97,21 @@ def test_only_large_logits_are_taken():
         (partial(picked, mode="clip"), True),
         (indexed, True),
         (partial(picked, mode="fill", fill_value=0), False),
+        (one_hot, True),
+        (partial(one_hot, axis=(0, 2)), True),
+        (partial(one_hot, axis=1), False),
+        (partial(one_hot, smoothing=0.01), False),
     ],
-    ids=["take", "clip", "index", "fill with zero"],
+    ids=[
+        "take",
+        "clip",
+        "index",
+        "fill with zero",
+        "one hot",
+        "more axes",
+        "not classes",
+        "smoothed",
+    ],
 )
 def test_labels_in_and_out_of_range(function, is_picked):
     labels = LABELS.copy()
@@ -117,6 +134,14 @@ def test_rows_that_are_not_finite(function):
 
     targets = compare(derivatives(jax_mkl.accelerate(function)), derivatives(function), x)
     assert set(targets) == KERNELS
+
+
+@pytest.mark.usefixtures("small")
+def test_one_hot_labels_keep_a_nan_but_not_one_from_a_masked_class():
+    x, labels = X.copy(), LABELS.copy()
+    x[0, :3, 0], labels[0, :3] = (np.nan, np.nan, -np.inf), (5, -1, 5)
+    losses = jax.jit(jax_mkl.accelerate(one_hot))(x, labels)
+    assert_close(losses[0, :3], np.float32([np.nan, np.nan, picked(x, labels)[0, 2, 0]]))
 
 
 @pytest.mark.usefixtures("small")

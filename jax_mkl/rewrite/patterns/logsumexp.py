@@ -1,12 +1,10 @@
 """The sum of shifted exponentials in ``logsumexp``, ``log_softmax`` and cross-entropy."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jax_mkl.core import compat, sharding
@@ -17,12 +15,11 @@ from jax_mkl.core.routing import element_count, is_ruled_out
 from jax_mkl.ops.norm.exp_sum import exp_sum
 from jax_mkl.rewrite.graph import VIEWS, Graph, Kernel, Node, Order, Value
 from jax_mkl.rewrite.layouts import ELEMENTWISE, Environment, full_order, long_axes
+from jax_mkl.rewrite.patterns import picking
 from jax_mkl.rewrite.probe import routes_of
 
 # The kernels gain by storing less, which matters only beyond the caches.
 _FEWEST_ELEMENTS = 2**20
-# With fewer classes, picking the labels' entries from three arrays saves nothing over one.
-_FEWEST_CLASSES = 128
 _STORED = ("kernel", "dot_general", "conv_general_dilated")
 WHAT_IS_TAKEN = (
     "a kernel takes only a float32 argument or result of a layer, with 2^20 elements or more, "
@@ -83,52 +80,12 @@ class LogSumExp(Kernel):
         environment.put_result(self.result, y, long_axes(self.result.shape, rows))
 
 
-@dataclass(frozen=True)
-class Picked(Kernel):
-    """Entries gathered from ``x - shift - log_sum``, which is then not stored, nor its gradient."""
-
-    gather: Node
-    x: Value
-    axis: int
-    terms: tuple[Value, Value]
-
-    @property
-    def op(self) -> str:
-        return "gather"
-
-    @property
-    def inputs(self) -> list[Value]:
-        return [self.x, self.gather.inputs[1], *self.terms]
-
-    @property
-    def outputs(self) -> list[Value]:
-        return self.gather.outputs
-
-    def run(self, environment: Environment) -> None:
-        x, indices, *terms = map(environment.take, self.inputs)
-        eqn, params = self.gather.eqn, self.gather.params
-        is_class = np.equal(params["dimension_numbers"].start_index_map, self.axis)
-        # The terms have a single class. An index that is out of range must stay so.
-        is_outside = (indices < 0) | (indices > min(x.shape[self.axis] - 1, _largest(indices)))
-        is_class = is_class.reshape(*[1] * (indices.ndim - 1), -1)
-        rows = jnp.where(is_class, is_outside.astype(indices.dtype), indices)
-        unordered = {**params, "unique_indices": False, "indices_are_sorted": False}
-        (picked,) = compat.bind(eqn, [x, indices], params)
-        for term in terms:
-            picked -= compat.bind(eqn, [term, rows], unordered)[0]
-        environment.put(self.gather.output, picked)
-
-
-def _largest(indices: jax.Array) -> int:
-    return int(np.iinfo(indices.dtype).max)
-
-
 def replace_all(graph: Graph, backend: Backend) -> None:
     for node in graph.named("reduce_sum"):
         if (kernel := _spelled_out(node)) and _is_faster(kernel, backend):
             graph.install(node, kernel)
-            if picked := _picked(kernel):
-                graph.install(picked.gather, picked)
+            assert kernel.shift is not None
+            picking.replace(graph, kernel.x, kernel.axis, kernel.shift, kernel.result)
     for node in graph.named("custom_jvp_call"):
         if (kernel := _called(node)) and _is_faster(kernel, backend):
             graph.install(node, kernel)
@@ -186,27 +143,3 @@ def _is_from_layer(logits: Value) -> bool:
         if node and (node.name in ELEMENTWISE or node.name in VIEWS):
             found += {v for v in node.inputs if element_count(v.aval) == count} - set(found)
     return False
-
-
-def _picked(total: LogSumExp) -> Picked | None:
-    """If this is a ``log_softmax`` that is read only by a gather of single classes."""
-    x, axis, log_sum = total.x, total.axis, total.result
-    for name in ("broadcast_in_dim", "log"):
-        if not (node := log_sum.sole_user) or node.name != name:
-            return None
-        log_sum = node.output
-    outer = log_sum.sole_user
-    if not (outer and outer.name == "sub" and total.shift and log_sum.shape == total.shift.shape):
-        return None
-    inner, gather = outer.inputs[0].producer, outer.output.sole_user
-    if not (inner and inner.name == "sub" and inner.inputs == [x, total.shift]):
-        return None
-    if not (gather and gather.name == "gather") or gather.is_settled:
-        return None
-    params, classes = gather.params, x.shape[axis]
-    fills_nan = params["fill_value"] is None or math.isnan(params["fill_value"])
-    is_single = axis in params["dimension_numbers"].start_index_map
-    is_single = is_single and params["slice_sizes"][axis] == 1
-    is_many = not jax.export.is_symbolic_dim(classes) and classes >= _FEWEST_CLASSES
-    is_worthwhile = fills_nan and is_single and is_many
-    return Picked(gather, x, axis, (total.shift, log_sum)) if is_worthwhile else None

@@ -258,13 +258,33 @@ def test_the_op_decides_what_is_too_small():
     assert 'backend("native") would force' in row.remedy
 
 
-def test_a_cache_is_not_transposed_for_one_query():
-    def one_query(q, k, v):
-        return softmax(q @ k) @ v
+@pytest.mark.parametrize(
+    ("query", "key", "value", "reason"),
+    [
+        ("bd", "bdk", "bkd", "would be transposed"),
+        ("qw", "bkw", "bkd", "would be repeated"),
+        ("qd", "bkd", "bkd", None),
+        ("bhqd", "bhsd", "bhsd", "fewer than 32 keys"),
+        ("bqhd", "bshd", "bshd", None),
+        ("d", "bkd", "bkd", "pools"),
+        ("bd", "bkd", None, "pools"),
+        ("bd", "bkd", "bkd", None),
+    ],
+)
+def test_what_is_faster_as_it_is(query, key, value, reason):
+    """With no `value`, the keys are the values."""
+    sizes = {"b": 2, "h": 3, "q": 50, "k": 128, "s": 16, "d": 8, "w": 200}
+    rows = "".join(axis for axis in "bhq" if axis in query + key)
+    weights = rows + ("k" if "k" in key else "s")
 
+    def function(q, k, v=None):
+        w = softmax(jnp.einsum(f"{query},{key}->{weights}", q, k))
+        return jnp.einsum(f"{weights},{value or key}->{rows}d", w, k if v is None else v)
+
+    arrays = [normal(*map(sizes.get, axes)) for axes in (query, key, value) if axes]
     with jax_mkl.backend("auto"):
-        *_, row = jax_mkl.explain(one_query, normal(2, 1, 8), normal(2, 8, 999), normal(2, 999, 8))
-    assert "would be transposed" in row.reason
+        (row,) = (row for row in jax_mkl.explain(function, *arrays) if row.op == "attention")
+    assert reason in row.reason if reason else row.kernel
 
 
 def makers_of_large_arrays(function, *args):

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from jax_mkl.core.backend import Backend
-from jax_mkl.core.routing import KERNEL_FLOATS, Objection, is_ruled_out
+from jax_mkl.core.routing import KERNEL_FLOATS, is_ruled_out
 from jax_mkl.rewrite.graph import Graph, Node, Refusal, Value
 from jax_mkl.rewrite.patterns.attention.formula import Formula, RefusedError, formula_of
 from jax_mkl.rewrite.patterns.attention.kernel import OP, AttentionMatch
@@ -17,7 +17,6 @@ from jax_mkl.rewrite.patterns.attention.softmax import is_jaxs_softmax
 _READ_ELSEWHERE = (
     "something else reads its scores or its weights, as a derivative that was taken does"
 )
-_COPIED = Objection("its keys or values would be transposed, which so few queries do not pay for")
 # The named algorithms that say no more than the operands' type does.
 _PLAIN_ALGORITHMS = {
     "float32": "F32_F32_F32",
@@ -56,8 +55,8 @@ def _kernel(formula: Formula, backend: Backend) -> AttentionMatch:
     _check_types(match, interior)
     if is_ruled_out(route := match.route(backend)):
         raise RefusedError(route.reason)  # type: ignore[union-attr]
-    if backend == "auto" and match.layout.copies_more_than_the_scores():
-        raise RefusedError(_COPIED)
+    if backend == "auto" and (objection := match.layout.objection()):
+        raise RefusedError(objection)
     # Last, since it holds of all that was left for another reason and then differentiated.
     if not is_private:
         raise RefusedError(_READ_ELSEWHERE)

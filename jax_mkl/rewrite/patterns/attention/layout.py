@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 
-from jax_mkl.core.routing import element_count
+from jax_mkl.core.routing import Objection, element_count
 from jax_mkl.rewrite.patterns.attention.axes import Axis, Placed, finest, size_of, spanned
 from jax_mkl.rewrite.patterns.attention.formula import Formula, RefusedError
 from jax_mkl.rewrite.patterns.attention.modifiers import Modifiers
@@ -17,6 +17,8 @@ _SPLIT = "it is split across devices along an axis other than its batch's and it
 _REPEATED = "its keys and its values differ in which queries share them"
 # Keys that all heads share are repeated if the values are not shared, and the other way round.
 _MOST_COPIES = 16
+# The kernel's work for each row outweighs the passes that it saves over fewer scores.
+_FEWEST_KEYS = 32
 
 
 class Arranged(NamedTuple):
@@ -29,6 +31,15 @@ class Arranged(NamedTuple):
     @property
     def is_copied(self) -> bool:
         return self.array.in_memory() != finest(*self.axes)
+
+    @property
+    def is_repeated(self) -> bool:
+        return len(self.array.factors) < len(finest(*self.axes))
+
+    @property
+    def has_heads_between(self) -> bool:
+        """Between its positions and its size, where the op reads them and XLA would move them."""
+        return not (self.heads_first or self.is_copied) and all(self.axes[-3:-1])
 
 
 @dataclass(frozen=True)
@@ -49,9 +60,23 @@ class Layout:
         """Of the mask or the bias that these make together."""
         return spanned(self.scores, (factor for term in terms for factor in term.factors))
 
-    def copies_more_than_the_scores(self) -> bool:
-        copied = (each.axes for each in (self.key, self.value) if each.is_copied)
-        return sum(map(count, copied)) > count(self.scores)
+    def objection(self) -> Objection | None:
+        """Why the program is faster as it is, for reasons that the op cannot see."""
+        query, key, value, scores = self.query, self.key, self.value, count(self.scores)
+        if sum(count(each.axes) for each in (key, value) if each.is_copied) > scores:
+            return Objection(
+                "its keys or values would be transposed, which so few queries do not pay for"
+            )
+        if query.is_repeated and count(query.axes) > scores:
+            return Objection("its queries would be repeated, which so few keys do not pay for")
+        if key.has_heads_between or value.has_heads_between:
+            return None
+        if count(self.scores[-1:]) < _FEWEST_KEYS:
+            return Objection(f"XLA is faster with fewer than {_FEWEST_KEYS} keys, as they lie")
+        is_pooling = query.is_repeated or key.array.value is value.array.value
+        if is_pooling and scores == count(key.axes[:-1]):
+            return Objection("it pools a sequence with one query, whose gradient XLA fuses")
+        return None
 
     def cost(self) -> int:
         """How many elements are written to feed the op, and to hand on its result."""

@@ -361,6 +361,14 @@ def test_other_forms_of_softmax():
         assert check(function, Q, K, V, BIAS) == ["attention+mask+dropout"]
 
 
+def test_a_temperature_does_not_overflow_half_queries():
+    def function(q, k, v, temperature):
+        return softmax(scores(q, k) * temperature) @ v
+
+    arrays = (np.float16(array) for array in (Q * 256, K / 2**17, V, np.full((N, 1, 1), 512)))
+    assert compare_enabled(function, *arrays, tolerance=1e-2)[0] == ["attention"]
+
+
 def test_rows_that_see_nothing_and_nan():
     def three_ways(q, k, v):
         hidden = jnp.where(MASK, 0, -jnp.inf)

@@ -59,7 +59,9 @@ class AttentionMatch(Kernel):
     def dtype(self) -> Any:
         """The op's one type, which must not round what the program does not."""
         dtypes = {each.array.value.dtype for each in self.layout.arrays}
-        return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
+        # The queries are multiplied by the gains, which the program does to the scores.
+        is_kept = len(dtypes) == 1 and not self.formula.gains
+        return dtypes.pop() if is_kept else np.dtype(np.float32)
 
     def route(self, backend: Backend) -> Route | Declined:
         layout, modifiers = self.layout, self.layout.modifiers
@@ -84,16 +86,16 @@ class AttentionMatch(Kernel):
 
     def run(self, environment: Environment) -> None:
         layout, modifiers = self.layout, self.layout.modifiers
-        query, key, value = (each.array.take(environment, each.axes) for each in layout.arrays[:3])
+        query, key, value = (
+            each.array.take(environment, each.axes).astype(self.dtype) for each in layout.arrays[:3]
+        )
         for name, gain in self.formula.gains:
-            factor = gain.take_unbroadcast(environment, layout.query.axes).astype(np.float32)
-            query = (jnp.multiply if name == "mul" else jnp.divide)(
-                query.astype(np.float32), factor
-            )
+            factor = gain.take_unbroadcast(environment, layout.query.axes).astype(self.dtype)
+            query = query * factor if name == "mul" else query / factor
         operands = Operands(
-            query.astype(self.dtype),
-            key.astype(self.dtype),
-            value.astype(self.dtype),
+            query,
+            key,
+            value,
             self._bias(environment),
             self._all_of(modifiers.masks, environment),
             self._all_of(modifiers.kept, environment),

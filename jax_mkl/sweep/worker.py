@@ -16,7 +16,17 @@ import numpy as np
 
 from jax_mkl.core import native
 from jax_mkl.core.backend import using
-from jax_mkl.sweep import attention, conv, fused, norm, pool, recurrent, reorder, resize
+from jax_mkl.sweep import (
+    attention,
+    conv,
+    fused,
+    norm,
+    pool,
+    random_bits,
+    recurrent,
+    reorder,
+    resize,
+)
 from jax_mkl.sweep.experiment import Case, Experiment
 
 FAMILIES = {
@@ -28,6 +38,7 @@ FAMILIES = {
     "resize": resize.draw,
     "recurrent": recurrent.draw,
     "attention": attention.draw,
+    "random_bits": random_bits.draw,
 }
 # Cases take turns. Convolution has the most implementations, and compiles fastest.
 _TURNS = (
@@ -46,6 +57,7 @@ _TURNS = (
     "resize",
     "recurrent",
     "attention",
+    "random_bits",
 )
 
 

@@ -113,3 +113,22 @@ def test_a_traced_scale_has_a_gradient():
         return jax.jit(jax.value_and_grad(lambda scale: jnp.sin(attend(scale=scale)).sum()))
 
     assert_close(loss(jax_mkl)(0.4), loss(jax.nn)(0.4))
+
+
+def test_a_traced_scale_does_not_round_a_half_type_query():
+    arrays = [(4 * array).astype(jnp.bfloat16) for array in ARRAYS[:3]]
+    found = jax.jit(jax_mkl.dot_product_attention)(*arrays, scale=0.353)
+    expected = jax.jit(jax.nn.dot_product_attention)(*map(np.float32, arrays), scale=0.353)
+    assert found.dtype == jnp.bfloat16
+    assert_close(found, expected, 2**-8)
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+def test_nothing_is_promoted_implicitly(backend):
+    lengths = np.int32([3, 20, 9, 15])
+    options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths[::-1]}
+    ours, stock = (partial(f, local_window_size=3, **options) for f in (OURS, STOCK))
+    strict = jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict")
+    with strict[0], strict[1], jax.enable_x64(), jax_mkl.backend(backend):
+        found = jax.jit(gradient(ours))(*ARRAYS)
+    assert_close(found, jax.jit(gradient(stock))(*ARRAYS))

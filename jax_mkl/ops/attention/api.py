@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from jax_mkl.core import arguments
@@ -62,7 +63,10 @@ def dot_product_attention(
     if scale is None:
         is_known = isinstance(size, int)
         scale = 1 / math.sqrt(size or 1) if is_known else 1 / jnp.sqrt(jnp.asarray(size))
+    dtype = query.dtype
     if not arguments.is_real_number(scale):
+        # In a half type the scaled query would be rounded, which large scores magnify.
+        query, key, value = (a.astype(arguments.accumulator(dtype)) for a in (query, key, value))
         query, scale = query * _traced_scale(scale).astype(query.dtype), 1.0
     operands = Operands(
         query,
@@ -75,9 +79,10 @@ def dot_product_attention(
     )
     window = _window(local_window_size, arguments.flag(_OP, "is_causal", is_causal))
     result = attend(operands, Attention(arguments.as_float(scale), _HIDDEN_SCORE, window=window))
-    if operands.query_lengths is None:
-        return result
-    return result * (jnp.arange(queries) < operands.query_lengths[..., None])[..., None, None]
+    if (lengths := operands.query_lengths) is not None:
+        positions = lax.broadcasted_iota(lengths.dtype, (*[1] * len(batch), queries), len(batch))
+        result *= (positions < lengths[..., None])[..., None, None].astype(result.dtype)
+    return result.astype(dtype)
 
 
 def _sequences(*given: ArrayLike) -> list[jax.Array]:

@@ -80,7 +80,10 @@ def _grouped_product(left: jax.Array, right: jax.Array, precision: lax.Precision
 
 def _conditions(operands: Operands, positions: jax.Array, attention: Attention) -> list[jax.Array]:
     """A score is visible where all of these hold."""
-    queries, keys = positions[:, None], jnp.arange(operands.key.shape[-2])
+    # With the scores' rank and the lengths' dtype, since a program may forbid any promotion.
+    leading = range(operands.query.ndim - 2)
+    queries = jnp.expand_dims(positions[:, None], leading).astype(jnp.int32)
+    keys = jnp.expand_dims(jnp.arange(operands.key.shape[-2], dtype=jnp.int32)[None], leading)
     left, right = attention.window
     conditions = [] if operands.mask is None else [operands.mask]
     if left is not None:

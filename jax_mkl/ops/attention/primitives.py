@@ -185,13 +185,15 @@ def _op(name: str, formula: Run, results: Callable[..., list[Shaped]], **rules: 
         # A bias with a derivative has one for each mapped entry, so it cannot stay shared.
         shareable = set(PER_SCORE) - ({"bias"} if signature.moving_bias else set())
         names = [*[None] * (len(arrays) - len(signature.given)), *signature.given]
+        shared = [
+            axis is None and name in shareable and not any(sharding.spec_of(jax.typeof(array)))
+            for name, array, axis in zip(names, arrays, axes, strict=True)
+        ]
+        # Outside `jit`, a repeated mask would take memory even if nothing read it.
+        own = [index for index, is_shared in enumerate(shared) if not is_shared]
+        mapped = iter(mapped_axis_first([arrays[i] for i in own], [axes[i] for i in own]))
         moved = [
-            array[None]
-            if axis is None and name in shareable and not any(sharding.spec_of(jax.typeof(array)))
-            else mapped
-            for name, array, axis, mapped in zip(
-                names, arrays, axes, mapped_axis_first(arrays, axes), strict=True
-            )
+            a[None] if stays else next(mapped) for a, stays in zip(arrays, shared, strict=True)
         ]
         found = op(*moved, signature=signature, **params)
         return found, [0] * len(found)

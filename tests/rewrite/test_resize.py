@@ -1,5 +1,7 @@
 """Stock resizes under `accelerate` and `enable()`."""
 
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +18,7 @@ from tests.rewrite.comparing import (
     normal,
     with_gradients,
 )
-from tests.support import custom_calls, targets_in
+from tests.support import custom_calls, run, targets_in
 
 keras = library("keras")
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -86,6 +88,11 @@ LOOKALIKES = {
     "an identity": lambda x: x @ jnp.eye(3),
     "a reversal": lambda x: x[:, (5 - coordinates(6)).astype(int)],
     "indices out of range": lambda x: jnp.take(x, (2 * coordinates(6)).astype(int), 1),
+    "a part of an axis": lambda x: x[:, (coordinates(12) / 8).astype(int)],
+    "a repeated edge": lambda x: x[:, jnp.minimum(coordinates(60), 5).astype(int)],
+    "indices that XLA may round either way": lambda x: x[
+        :, jnp.round((coordinates(21) + 0.5) * (6 / 21) - 0.5).astype(int)
+    ],
     "a tiling": lambda x: jnp.tile(x, (1, 2, 2, 1)),
     "repeated heads": lambda x: x.repeat(4, 2),
     "a broadcast cut elsewhere": lambda x: jnp.broadcast_to(
@@ -97,6 +104,46 @@ LOOKALIKES = {
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_what_only_looks_like_a_resize_is_left(native, name):
     assert not custom_calls(with_gradients(jax_mkl.accelerate(LOOKALIKES[name])), X)
+
+
+def test_a_dense_table_or_a_long_repeat_takes_no_memory_to_match():
+    def function(x, signal):
+        angles = jnp.outer(coordinates(1024), coordinates(1024))
+        tables = [jnp.sin(angles), jnp.tril(jnp.cos(angles)), jnp.tril(angles)]
+        return [x @ table for table in tables], signal.repeat(8, 1)
+
+    arguments = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(2, 1024), (2, 2**20)]]
+    tracemalloc.start()
+    try:
+        jax.eval_shape(jax_mkl.accelerate(function), *arguments)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 8e6
+
+
+def test_a_pixel_on_the_edge_is_in_or_out_as_in_stock_jax(native):
+    def moved(x):
+        scale, translation = jnp.full(1, 1.3), jnp.full(1, 1.5)
+        return jax.image.scale_and_translate(x, (20,), (0,), scale, translation, "linear")
+
+    jax.config.update("jax_disable_most_optimizations", False)  # `quick_compiles` restores it.
+    x = np.arange(1, 11, dtype=np.float32)
+    assert_close(run(jax_mkl.accelerate(moved), x), jax.jit(moved)(x), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "method"),
+    [
+        ((200_000,), (300_000,), "nearest"),
+        ((100_000, 3), (100_000, 6), "linear"),
+        ((20_000, 2, 2), (20_000, 6, 6), "linear"),
+    ],
+    ids=["one long signal", "short rows", "no step of tiny images"],
+)
+def test_what_xla_does_faster_in_both_directions_is_left(before, after, method):
+    x = jax.ShapeDtypeStruct(before, np.float32)
+    assert "jax_mkl" not in str(jax.make_jaxpr(jax_mkl.accelerate(to(after, method)))(x))
 
 
 def test_a_scale_that_is_an_argument_is_left_and_explained(native):
@@ -119,8 +166,10 @@ def test_a_small_resize_is_left_and_explained():
         (lambda x: doubled(x) + 1, 0),
         (to((4, 8, 8, 32), "nearest"), 0),
         (lambda x: x.repeat(2, 2).repeat(2, 3), 0),
+        (lambda x: to((4, 50, 50, 32), "nearest")(x)[:, :8, :8], 0),
+        (lambda x: to((2048, 64), "nearest")(x.reshape(512, 256)), 0),
     ],
-    ids=["repeat", "fusible repeat", "few pixels", "channels first"],
+    ids=["repeat", "fusible repeat", "few pixels", "channels first", "crop", "few columns"],
 )
 def test_a_copy_that_xla_does_better_still_gets_its_gradient(function, forward):
     accelerated = jax_mkl.accelerate(function)

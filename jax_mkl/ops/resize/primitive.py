@@ -16,22 +16,11 @@ import numpy as np
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import CustomCall, Shaped
 from jax_mkl.core.primitive import Op
-from jax_mkl.core.routing import (
-    Declined,
-    Fuses,
-    Route,
-    dtype_refusal,
-    element_count,
-    size_objection,
-)
+from jax_mkl.core.routing import Declined, Fuses, Route, dtype_refusal
+from jax_mkl.ops.resize import rules
 from jax_mkl.ops.resize.matrix import Matrix
 
 Matrices = tuple[Matrix | None, ...]
-
-_FEWEST_ELEMENTS = 2**10
-_FEWEST_COPIED_ELEMENTS = 2**16
-# A call's attributes are compiled as text.
-_MOST_TAPS = 2**20
 
 
 def matrices_for(by_axis: dict[int, Matrix], ndim: int) -> Matrices:
@@ -111,19 +100,8 @@ def _route(x: Shaped, *, matrices: Matrices, objection: str | None = None) -> Ro
             (x,) = call(x)
         return [x]
 
-    reason = Fuses(objection) if objection else _objection(x, result, matrices)
+    reason = Fuses(objection) if objection else rules.objection(x, result, _by_axis(matrices))
     return Route(run, calls[0].kernel(x), reason)
-
-
-def _objection(x: Shaped, y: Shaped, matrices: Matrices) -> str | None:
-    each = _by_axis(matrices).values()
-    if (taps := sum(len(matrix.weights) for matrix in each)) > _MOST_TAPS:
-        return f"a call with {taps} weights would be slow to compile"
-    if all(matrix.selects for matrix in each):
-        return size_objection(y, _FEWEST_COPIED_ELEMENTS)
-    is_gradient_of_copy = all(matrix.transposed.selects for matrix in each)
-    fewest = _FEWEST_COPIED_ELEMENTS if is_gradient_of_copy else _FEWEST_ELEMENTS
-    return size_objection(max(x, y, key=element_count), fewest)
 
 
 def transposed(matrices: Matrices) -> Matrices:

@@ -5,7 +5,6 @@ of the nearest pixels, or a broadcast that a reshape merges into the axis. The w
 are evaluated, so the method need not be known. Steps along different axes then become one op.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +19,7 @@ from jax_mkl.core.custom_call import nominal_shape
 from jax_mkl.core.routing import KERNEL_FLOATS, Declined, element_count, is_ruled_out
 from jax_mkl.ops.resize.matrix import Matrix
 from jax_mkl.ops.resize.primitive import Matrices, matrices_for, resize_op, transposed
+from jax_mkl.ops.resize.rules import MOST_ENTRIES, is_narrow
 from jax_mkl.rewrite.graph import Graph, Kernel, Node, Order, Refusal, Value
 from jax_mkl.rewrite.layouts import ELEMENTWISE, Environment, full_order, long_axes, permuted
 from jax_mkl.rewrite.patterns import tables
@@ -31,8 +31,7 @@ STEPS = ("dot_general", "gather", "reshape")
 _WIDEST_FILTER = 11
 # Weights that were rounded to bfloat16 add up to 1 only roughly.
 _ROUNDING = 0.02
-# The kernel transposes pixels with fewer channels, which a plain copy need not do.
-_NARROWEST = 16
+_CROPS = ("slice", "dynamic_slice")
 _OUTER = (((), ()), ((), ()))
 
 
@@ -67,14 +66,17 @@ class Resize(Kernel):
         return matrices_for({order.index(axis): m for axis, m in self.by_axis.items()}, len(order))
 
     def objection(self, order: Order) -> str | None:
-        """Why XLA is better at the forward pass, if that only repeats pixels."""
-        if not all(matrix.repeats for matrix in self.by_axis.values()):
+        """Why XLA is better at the forward pass, if that only copies pixels."""
+        each, reader = self.by_axis.values(), self.result.value.sole_user
+        if reader and reader.name in _CROPS and all(matrix.selects for matrix in each):
+            return "XLA copies only the pixels that the crop keeps"
+        if not all(matrix.repeats for matrix in each):
             return None
-        if (reader := self.result.value.sole_user) and reader.name in ELEMENTWISE:
+        if reader and reader.name in ELEMENTWISE:
             return "XLA repeats the pixels within the op that reads them"
         channels = order[max(map(order.index, self.by_axis)) + 1 :]
-        is_narrow = math.prod(permuted(nominal_shape(self.source.aval), channels)) < _NARROWEST
-        if is_narrow and all(step.name == "reshape" for step in self.steps):
+        pixel = permuted(nominal_shape(self.source.aval), channels)
+        if is_narrow(pixel) and all(step.name == "reshape" for step in self.steps):
             return "XLA's broadcast is faster for pixels with few channels"
         return None
 
@@ -108,13 +110,18 @@ def replace_all(graph: Graph, backend: Backend) -> None:
         elif step := next(_READERS[node.name](node, backend), None):
             earlier = found.get(step.source) if step.source.sole_user else None
             found[node.output] = (earlier and _joined(earlier, step)) or step
-    # The longest comes first, and takes the steps that only it needs out of the graph.
-    for value, resize in reversed(found.items()):
-        if value.producer and value.producer in graph and not _is_best_fused(resize):
-            if (reason := _refusal(resize)) is None:
-                graph.install(resize.steps[-1], resize)
-            elif resize.steps[-1].name != "reshape":
-                resize.steps[-1].declined = Refusal("resize", resize.inputs, reason)
+    # The longest comes first. It takes its steps out of the graph, or leaves them all to XLA.
+    left: set[Node] = set()
+    for resize in reversed(found.values()):
+        if (last := resize.steps[-1]) not in graph or last in left or _is_best_fused(resize):
+            continue
+        if (reason := _refusal(resize)) is None:
+            graph.install(last, resize)
+            continue
+        left.update(resize.steps)
+        for step in resize.steps:
+            if step.name != "reshape":
+                step.declined = Refusal("resize", resize.inputs, reason)
 
 
 def _is_best_fused(resize: Resize) -> bool:
@@ -191,9 +198,12 @@ def _factors(table: Value) -> list[Value]:
 
 def _weights(table: Value, summed: int) -> Matrix | None:
     """If the table is the matrix of a resize, or of its gradient."""
-    if (recipe := tables.recipe_of(table)) is None:
+    recipe = tables.recipe_of(table)
+    if not (recipe and tables.is_cut_off(recipe)):
         return None
-    places, weights = tables.nonzeros(recipe)
+    if not (entries := tables.nonzeros(recipe, _WIDEST_FILTER * max(table.shape))):
+        return None
+    places, weights = entries
     sizes = table.shape[summed], table.shape[1 - summed]
     matrix = Matrix.of_taps(sizes, places[1 - summed], places[summed], weights.astype(np.float64))
     return matrix if _interpolates(matrix) or _interpolates(matrix.transposed) else None
@@ -217,13 +227,28 @@ def _gathers(node: Node, backend: Backend) -> Iterator[Resize]:
     size, whole = x.shape[axis], (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     if tuple(numbers.collapsed_slice_dims) != (axis,) or tuple(node.params["slice_sizes"]) != whole:
         return
-    if not jax.export.is_symbolic_dim(size) and (recipe := tables.recipe_of(table)):
-        indices = np.zeros(table.shape, np.int64)
-        places, values = tables.nonzeros(recipe)
-        indices[places] = values
-        if np.all(np.diff(indices[:, 0], prepend=0, append=size - 1) >= 0):
+    recipe = _is_short(size) and _is_short(table.shape[0]) and tables.recipe_of(table)
+    if not (recipe and tables.rounds_alike_anywhere(recipe)):
+        return
+    if entries := tables.nonzeros(recipe, table.shape[0]):
+        indices = np.zeros(table.shape[0], np.int64)
+        indices[entries[0][0]] = entries[1]
+        if _are_nearest(indices, size):
             (place,) = set(range(len(x.shape))) - set(map(int, numbers.offset_dims))
-            yield _step(node, x, {axis: Matrix.selecting(size, indices[:, 0])}, place, backend)
+            yield _step(node, x, {axis: Matrix.selecting(size, indices)}, place, backend)
+
+
+def _is_short(length: Any) -> bool:
+    """The matrix of a longer axis takes much memory, only to be left to XLA."""
+    return not jax.export.is_symbolic_dim(length) and length <= MOST_ENTRIES
+
+
+def _are_nearest(indices: np.ndarray, size: int) -> bool:
+    """Whether they ascend evenly over the whole axis, under any rule for corners and rounding."""
+    step = size / len(indices)
+    offsets = indices + 0.5 - (np.arange(len(indices)) + 0.5) * step
+    ascend = np.all(np.diff(indices, prepend=0, append=size - 1) >= 0)
+    return bool(ascend and np.all(np.abs(offsets) <= step + 1))
 
 
 def _repeats(node: Node, backend: Backend) -> Iterator[Resize]:
@@ -247,7 +272,7 @@ def _repeats(node: Node, backend: Backend) -> Iterator[Resize]:
     if (
         repeated
         and [result.shape[axis] for axis in axes] == [shape[a] * n for a, n in copies.items()]
-        and not any(jax.export.is_symbolic_dim(shape[axis]) for axis in repeated)
+        and all(_is_short(shape[axis] * count) for axis, count in repeated.items())
     ):
         by_axis = {
             axis: Matrix.selecting(shape[axis], np.arange(shape[axis]).repeat(count))

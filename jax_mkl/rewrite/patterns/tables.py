@@ -1,6 +1,7 @@
 """Arrays that a program computes from coordinates alone, such as a resize's weights.
 
-XLA evaluates them, since how it rounds decides which pixel is the nearest.
+XLA evaluates them, with all of its optimisations, since how it rounds decides which pixel is the
+nearest and which lies outside the image.
 """
 
 from dataclasses import dataclass
@@ -16,10 +17,12 @@ from jax_mkl.core.tuning.stopwatch import apart
 from jax_mkl.rewrite.graph import IDENTITIES, VIEWS, Node, Value
 from jax_mkl.rewrite.layouts import ELEMENTWISE
 
-_CHEAP = (
-    ELEMENTWISE | VIEWS | {"iota", "sinpi", "slice", "concatenate", "reduce_sum", "scatter-add"}
-)
-_QUICKLY = {"xla_backend_optimization_level": 0}
+# Fourier matrices, positional encodings and decays are made with these, and no filter is.
+_FOREIGN = {"cos", "exp", "exp2", "log", "pow"}
+_CHEAP = (ELEMENTWISE - _FOREIGN) | VIEWS
+_CHEAP |= {"iota", "sinpi", "slice", "concatenate", "reduce_sum", "scatter-add"}
+_ROUNDINGS = {"floor", "ceil", "round"}
+_CUTS = {"select_n", "max", "clamp"}
 _MOST_STEPS = 256
 _MOST_ELEMENTS = 2**27
 
@@ -85,9 +88,28 @@ def _is_cheap(node: Node) -> bool:
     return 0 < element_count(node.output.aval) <= _MOST_ELEMENTS
 
 
+def is_cut_off(recipe: Recipe) -> bool:
+    """Whether a step can set whole stretches to zero. Without one, the table is dense."""
+    return any(isinstance(step, _Equation) and step.primitive.name in _CUTS for step in recipe)
+
+
+def rounds_alike_anywhere(recipe: Recipe) -> bool:
+    """Not if it adds to a product: XLA fuses the two roundings in some programs only."""
+    from_product: list[bool] = []
+    for step in recipe:
+        name, operands = (
+            (step.primitive.name, step.operands) if isinstance(step, _Equation) else ("", ())
+        )
+        is_inexact = any(from_product[index] for index in operands)
+        if is_inexact and name in ("add", "sub"):
+            return False
+        from_product.append(name in ("mul", "div") or (is_inexact and name not in _ROUNDINGS))
+    return True
+
+
 @lru_cache(maxsize=256)
-def nonzeros(recipe: Recipe) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
-    """The places of the entries that are not zero, as ``numpy.nonzero`` gives them, and those."""
+def nonzeros(recipe: Recipe, most: int) -> tuple[tuple[np.ndarray, ...], np.ndarray] | None:
+    """The entries that are not zero, after their places. None if there are more than ``most``."""
 
     def program() -> jax.Array:
         arrays: list[Any] = []
@@ -101,8 +123,10 @@ def nonzeros(recipe: Recipe) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
 
     def evaluate() -> np.ndarray:
         with jax.enable_x64(True):  # Each step names its own dtype.
-            return np.asarray(jax.jit(program).lower().compile(_QUICKLY)())
+            return np.asarray(jax.jit(program)())
 
     table = apart(evaluate)
+    if np.count_nonzero(table) > most:
+        return None
     places = np.nonzero(table)
     return places, table[places]

@@ -31,6 +31,10 @@ def to(shape, method="linear", **options):
     return lambda x: jax.image.resize(x, shape, method, **options)
 
 
+def coordinates(size):
+    return jnp.arange(size, dtype=np.float32)
+
+
 def doubled(x):
     return jnp.repeat(jnp.repeat(x, 2, 1), 2, 2)
 
@@ -51,6 +55,7 @@ SPELLINGS = {
     "batch and channels": to((3, 6, 6, 5)),
     "mapped": jax.vmap(to((2, 13, 5), "nearest"), 2, 1),
     "moved": lambda x: shifted(x, jnp.full(2, 1.25)),
+    "indexing": lambda x: x[:, (coordinates(15) * 0.4).astype(int)],
     "repeat": lambda x: x.repeat(3, 2).repeat(2, 1),
     "broadcast": lambda x: jnp.broadcast_to(x[:, :, None, :, None], (2, 6, 2, 6, 3, 3)).reshape(
         2, 12, 18, 3
@@ -77,10 +82,6 @@ def test_two_resizes_and_a_step_that_is_also_read(native):
         return rows, to((2, 6, 13, 3))(to((2, 13, 13, 3))(rows))
 
     assert check(twice, X, tolerance=1e-5) == ["resize"] * 2
-
-
-def coordinates(size):
-    return jnp.arange(size, dtype=np.float32)
 
 
 LOOKALIKES = {

@@ -95,15 +95,16 @@ def is_cut_off(recipe: Recipe) -> bool:
 
 def rounds_alike_anywhere(recipe: Recipe) -> bool:
     """Not if it adds to a product: XLA fuses the two roundings in some programs only."""
-    from_product: list[bool] = []
-    for step in recipe:
-        name, operands = (
-            (step.primitive.name, step.operands) if isinstance(step, _Equation) else ("", ())
-        )
-        is_inexact = any(from_product[index] for index in operands)
-        if is_inexact and name in ("add", "sub"):
+    inexact: set[int] = set()  # The steps that carry a product's rounding.
+    for index, step in enumerate(recipe):
+        if isinstance(step, _Literal):
+            continue
+        name, inherits = step.primitive.name, not inexact.isdisjoint(step.operands)
+        if inherits and name in ("add", "sub"):
             return False
-        from_product.append(name in ("mul", "div") or (is_inexact and name not in _ROUNDINGS))
+        truncates = jnp.issubdtype(dict(step.params).get("new_dtype", float), jnp.integer)
+        if name in ("mul", "div") or (inherits and not truncates and name not in _ROUNDINGS):
+            inexact.add(index)
     return True
 
 

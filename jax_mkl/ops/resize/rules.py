@@ -16,7 +16,7 @@ _FEWEST_COPIES_PER_ENTRY = 8
 _NARROWEST = 16
 _SHORTEST_ROW = 8
 _SHORTEST_COPIED_ROW = 32
-_MOST_SHRINKAGE = 3
+_STEEP_SHRINKAGE = 4
 
 
 def is_narrow(shape: Sequence[int]) -> bool:
@@ -44,6 +44,7 @@ def objection(x: Shaped, y: Shaped, by_axis: dict[int, Matrix]) -> str | None:
     is_long = element_count(larger) < _FEWEST_COPIES_PER_ENTRY * entries
     if is_long and (copies or is_gradient_of_copy):
         return "XLA is faster on a few long signals"
-    if copies and is_narrow(pixel) and after < max(_SHORTEST_COPIED_ROW, before / _MOST_SHRINKAGE):
+    picks_few = after < _SHORTEST_COPIED_ROW or after * _STEEP_SHRINKAGE <= before
+    if copies and picks_few and is_narrow(pixel):
         return "XLA is faster at picking a few pixels with few channels"
     return None

@@ -119,9 +119,9 @@ def replace_all(graph: Graph, backend: Backend) -> None:
             graph.install(last, resize)
             continue
         left.update(resize.steps)
-        for step in resize.steps:
-            if step.name != "reshape":
-                step.declined = Refusal("resize", resize.inputs, reason)
+        for node in resize.steps:
+            if node.name != "reshape":
+                node.declined = Refusal("resize", resize.inputs, reason)
 
 
 def _is_best_fused(resize: Resize) -> bool:

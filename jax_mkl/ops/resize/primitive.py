@@ -50,14 +50,16 @@ def _results(x: Shaped, *, matrices: Matrices, **_: Any) -> list[Shaped]:
 def _formula(x: jax.Array, *, matrices: Matrices, **_: Any) -> list[jax.Array]:
     """A gather and a sum. A product with the dense matrix would spread a NaN along the axis."""
     dtype, by_axis = x.dtype, _by_axis(matrices)
+    # A broadcast is quicker than a gather, but slow where XLA fuses it with one.
+    only_repeats = all(matrix.repeats for matrix in by_axis.values())
     for axis in sorted(by_axis, key=lambda axis: _growth({axis: by_axis[axis]})):
-        x = _along(x, axis, by_axis[axis])
+        matrix = by_axis[axis]
+        copies = matrix.output_size // matrix.input_size
+        x = jnp.repeat(x, copies, axis) if only_repeats else _along(x, axis, matrix)
     return [x.astype(dtype)]
 
 
 def _along(x: jax.Array, axis: int, matrix: Matrix) -> jax.Array:
-    if matrix.repeats:
-        return jnp.repeat(x, matrix.output_size // matrix.input_size, axis)
     if matrix.selects:
         return jnp.take(x, matrix.inputs.astype(np.int32), axis, mode="clip")
     wide = np.dtype(x.dtype if x.dtype.itemsize >= 4 else np.float32)

@@ -14,8 +14,8 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 def draw(random: np.random.Generator, scale: float) -> Case:
     """``scale`` shrinks the largest problems."""
-    keys = draws.between(random, 1, 40)
-    return Draw(keys, draws.magnitude(random, 1, max(_MOST_ELEMENTS * scale / keys, 2)))
+    keys = draws.pick(random, (1, 1, 2, 7, 64))
+    return Draw(keys, draws.between(random, 1, max(int(_MOST_ELEMENTS * scale / keys), 2)))
 
 
 def _threefry(keys: np.ndarray, count: int) -> np.ndarray:

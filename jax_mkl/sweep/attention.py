@@ -42,12 +42,16 @@ def draw(random: np.random.Generator, scale: float) -> Case:
     def order() -> bool:
         return chance(random, 0.3)
 
+    bias = axes(0.4)
+    bias_last = bias is not None and chance(random, 0.3)
     attention = Attention(
         pick(random, (1, 2, -1)) / math.sqrt(size),
-        pick(random, (-2e38, -2e38, -1e9, -1e4, -3.0, -math.inf)),
+        # Where a bias is added to it, a large fill would round that differently in float64.
+        pick(random, (-3.0, -120.0, -math.inf, *[-2e38, -2e38, -1e9, -1e4] * (not bias_last))),
         (order(), order(), order(), order()),
         pick(random, ((None, None), (None, None), (None, 0), (side(), side()))),
         1.25,
+        bias_last,
     )
     return Attending(
         pick(random, draws.FLOATS),
@@ -55,7 +59,7 @@ def draw(random: np.random.Generator, scale: float) -> Case:
         key_heads,
         (size, pick(random, (size, size, pick(random, _SIZES)))),
         attention,
-        bias=axes(0.4),
+        bias=bias,
         bias_hides=chance(random, 0.4),
         mask=axes(0.4),
         keep=axes(0.15),

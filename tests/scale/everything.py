@@ -179,7 +179,11 @@ def attention(x):
         lengths = jnp.arange(query.shape[0], dtype=np.int32) + 4
         masks = fixed(2, 1, 6, 6, 6) > -0.7
         operands = Operands(query, key, value, bias, *masks, lengths, lengths - 1)
-        return attend(operands, Attention(0.3, -4.0, (True, False, False, True), (3, 1), 1.25))
+        order = (True, False, False, True)
+        return sum(
+            attend(operands, Attention(0.3, -4.0, order, (3, 1), 1.25, bias_last))
+            for bias_last in (False, True)
+        )
 
     return [
         *with_gradients(plain, x, x[:, :, :2]),

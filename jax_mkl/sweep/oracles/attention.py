@@ -36,20 +36,21 @@ def solve(operands: Operands, attention: Attention, cotangent: Any) -> list[np.n
         return array.reshape(*array.shape[:-3], -1, group, *array.shape[-2:]).sum(-3)
 
     with np.errstate(invalid="ignore"):
-        scores = np.where(seen, q @ k.mT * attention.scale + bias, attention.fill)
+        fill = attention.fill + bias if attention.bias_last else attention.fill
+        scores = np.where(seen, q @ k.mT * attention.scale + bias, fill)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         weights /= weights.sum(-1, keepdims=True)
         dweights = kept(dy @ v.mT)
         dscores = weights * (dweights - (weights * dweights).sum(-1, keepdims=True))
-        dscores = np.where(seen, dscores, 0)
+        dproducts = np.where(seen, dscores, 0)
         sequences = [
             kept(weights) @ v,
-            dscores @ k * attention.scale,
-            by_key_head(dscores.mT @ q * attention.scale),
+            dproducts @ k * attention.scale,
+            by_key_head(dproducts.mT @ q * attention.scale),
             by_key_head(kept(weights).mT @ dy),
         ]
     results = [array.swapaxes(-3, -2) for array in sequences]
     if operands.bias is not None:
         shared = tuple(axis for axis, size in enumerate(operands.bias.shape) if size == 1)
-        results.append(dscores.sum(shared, keepdims=True))
+        results.append((dscores if attention.bias_last else dproducts).sum(shared, keepdims=True))
     return results

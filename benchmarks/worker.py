@@ -85,7 +85,9 @@ class Worker:
         if len(tasks) > 1:
             for task in tasks:
                 task.run()
-            tasks = [min(tasks, key=lambda task: min(time_calls(task, _WARM_UP_SECONDS)))]
+            # In two rounds, so that one disturbed call does not cost a peer its best spelling.
+            trials = [(min(time_calls(task, _WARM_UP_SECONDS / 2)), task) for task in tasks * 2]
+            tasks = [min(trials, key=lambda trial: trial[0])[1]]
         self.task = task = tasks[0]
 
         resident = _reset_peak_memory()

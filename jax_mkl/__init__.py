@@ -1,4 +1,4 @@
-"""oneDNN kernels as JAX primitives, for convolutional networks on a CPU."""
+"""oneDNN kernels as JAX primitives, for neural networks on a CPU."""
 
 from jax_mkl._version import __version__
 from jax_mkl.core.allocator import keep_freed_memory

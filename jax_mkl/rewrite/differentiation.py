@@ -120,8 +120,6 @@ def _call_eagerly(rewriter: Rewriter, function: Callable[..., Any], primals: Any
 
 def _in_parts(rewriter: Rewriter, operands: Any, params: dict[str, Any]) -> Any:
     """A jaxpr and its constants to run in place of a scan, if work is taken out of that."""
-    if not rewriter.takes_loops_apart:
-        return None
     others = tuple((name, value) for name, value in params.items() if name != "jaxpr")
     return _restructured(params["jaxpr"], rewriter, tuple(map(jax.typeof, operands)), others)
 
@@ -132,7 +130,7 @@ def _restructured(body: Any, rewriter: Rewriter, avals: Any, params: Any) -> Any
 
     def rewritten() -> Any:
         graph = Graph(scan)
-        loops.restructure(graph, rewriter.backend)
+        loops.restructure(graph, rewriter.backend, rewriter.pending)
         return graph.is_expanded and compat.trace(lambda *xs: rewriter.run(scan, xs), avals)
 
     return safety.rewritten_or_stock("scan", rewritten, lambda: None)

@@ -18,6 +18,7 @@ from jax_mkl.rewrite import calls, labels, layouts, loops, options, patterns, sa
 from jax_mkl.rewrite.calls import Orders
 from jax_mkl.rewrite.graph import Graph, Node
 from jax_mkl.rewrite.layouts import Environment
+from jax_mkl.rewrite.loops.body import Transformations
 from jax_mkl.rewrite.patterns import attention, norms
 from jax_mkl.rewrite.patterns.reader import SUMS
 from jax_mkl.rewrite.state import call_traced
@@ -38,13 +39,11 @@ class Rewriter:
     is_settled: bool = False
     # Off in a program that would run as it is without an observer.
     changes_layouts: bool = True
-    # Off in forward mode, where a loop that stays whole stores nothing for each step.
-    takes_loops_apart: bool = True
+    pending: Transformations = Transformations()  # noqa: RUF009 (It is frozen.)
 
     @classmethod
     def for_this_trace(cls, winograd: bool) -> "Rewriter":
-        is_forward = hooks.is_in_forward_mode()
-        return cls(current_backend(), winograd=winograd, takes_loops_apart=not is_forward)
+        return cls(current_backend(), winograd=winograd, pending=Transformations.of_this_trace())
 
     def for_tangents(self) -> "Rewriter":
         return replace(self, fuses=False)
@@ -111,8 +110,8 @@ class Rewriter:
         # Our ops have no rules for such types, and would fail as late as in their gradient.
         if any(compat.defers_a_sum(value.aval) for node in graph for value in node.inputs):
             return graph
-        if self.fuses and self.takes_loops_apart:
-            loops.restructure(graph, self.backend)
+        if self.fuses:
+            loops.restructure(graph, self.backend, self.pending)
         backends = {labels.backend_of(node.scope): None for node in graph if not node.is_settled}
         for backend in [*filter(None, backends)] or [self.backend]:
             graph.offers = partial(_is_offered, backend)

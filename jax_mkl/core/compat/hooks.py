@@ -13,7 +13,7 @@ from jax_mkl.core.compat import current_trace, late
 
 # A module's namespace and the name of a function in it, which JAX looks up at each call.
 Site = tuple[MutableMapping[str, Any], str]
-_DECIDING_TRACES = ("JVPTrace", "LinearizeTrace", "DynamicJaxprTrace")
+_DERIVATIVES = ("JVPTrace", "LinearizeTrace")
 
 
 def _site(module: str, name: str) -> Site:
@@ -77,13 +77,29 @@ def staging_trace() -> Any:
     return trace
 
 
+def _open_traces(*kinds: str) -> list[Any]:
+    """The innermost first. They are told by their names, since a wrong answer changes no result."""
+    trace, found = current_trace(), []
+    while trace is not None:
+        if type(trace).__name__ in kinds:
+            found.append(trace)
+        trace = getattr(trace, "parent_trace", None)
+    return found
+
+
+def is_differentiating() -> bool:
+    return bool(_open_traces(*_DERIVATIVES))
+
+
 def is_in_forward_mode() -> bool:
     """Whether the nearest derivative that is being taken, outside any ``jit``, is a ``jvp``."""
-    trace = current_trace()
-    # By name, since a wrong answer costs only speed.
-    while trace is not None and type(trace).__name__ not in _DECIDING_TRACES:
-        trace = getattr(trace, "parent_trace", None)
-    return type(trace).__name__ == "JVPTrace"
+    traces = _open_traces(*_DERIVATIVES, "DynamicJaxprTrace")
+    return bool(traces) and type(traces[0]).__name__ == "JVPTrace"
+
+
+def mapped_sizes() -> tuple[Any, ...]:
+    """The sizes of the ``vmap``s that are being traced."""
+    return tuple(trace.axis_data.size for trace in _open_traces("BatchTrace"))
 
 
 def may_default_to_cpu() -> bool:

@@ -12,7 +12,7 @@ from jax_mkl.core.routing import Declined
 from jax_mkl.rewrite import labels
 from jax_mkl.rewrite.graph import Graph, Node, Refusal
 from jax_mkl.rewrite.loops import cells, flips, layers, memory, products, sums
-from jax_mkl.rewrite.loops.body import Loop, Varies, is_plain, primitives_in
+from jax_mkl.rewrite.loops.body import Loop, Transformations, Varies, is_plain, primitives_in
 
 _OTHER_CELL = "its cell is neither an LSTM nor a GRU"
 _CHECKPOINTED = "its cell is inside a checkpoint, which is there to save memory"
@@ -25,30 +25,32 @@ def is_anchor(eqn: Any) -> bool:
     return eqn.primitive.name == "scan" and "dot_general" in _primitives_of(eqn)
 
 
-def restructure(graph: Graph, backend: Backend) -> None:
+def restructure(graph: Graph, backend: Backend, pending: Transformations) -> None:
+    if pending.is_forward_mode:  # There, a loop that stays whole stores nothing for each step.
+        return
     waiting = [node for node in graph if not node.is_settled]
     while waiting:
         node = waiting.pop()
         if is_anchor(node.eqn) and node in graph:
-            waiting += _take_apart(graph, node, backend)
+            waiting += _take_apart(graph, node, backend, pending)
 
 
 def take_out_sums(graph: Graph, node: Node) -> list[Node]:
     """For a scan that is about to be compiled. Gives any nodes that stand in its place."""
     if not is_plain(node) or node.params["length"] < memory.FEWEST_STEPS:
         return []
-    plan = sums.find(Loop(node))
+    plan = sums.find(Loop(node, Transformations()))
     return memory.carry_out(graph, plan) if plan and memory.is_possible(plan) else []
 
 
-def _take_apart(graph: Graph, node: Node, backend: Backend) -> list[Node]:
+def _take_apart(graph: Graph, node: Node, backend: Backend, pending: Transformations) -> list[Node]:
     """Gives the nodes that stand in its place, if any do."""
     if not is_plain(node):
         _refuse(node, _NOT_PLAIN)
         return []
     if node.params["length"] < 2 or not compat.scan_counts(node.params)[0]:
         return []
-    loop = Loop(node)
+    loop = Loop(node, pending)
     found = [*loop.layers(Varies.CARRIED), *loop.layers(Varies.SCANNED)]
     if not found:
         if any(each.name == "remat2" for each in loop.graph):

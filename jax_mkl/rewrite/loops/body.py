@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
+from itertools import groupby
 from typing import Any
 
 import jax
 from jax import lax
 
 from jax_mkl.core import compat
+from jax_mkl.core.compat import hooks
+from jax_mkl.core.custom_call import nominal_shape
 from jax_mkl.core.routing import element_count
 from jax_mkl.rewrite import labels
 from jax_mkl.rewrite.graph import VIEWS, Graph, Node, Value
-from jax_mkl.rewrite.layouts import ELEMENTWISE, is_sharded
+from jax_mkl.rewrite.layouts import ELEMENTWISE, is_sharded, permuted
 
 # `vmap` makes one equation of each of these, which does the same work for the same result.
 _MAPPABLE = (
@@ -35,11 +39,25 @@ class Varies(IntEnum):
     CARRIED = 2  # It has to be computed step by step.
 
 
+@dataclass(frozen=True)
+class Transformations:
+    """Those that a loop has yet to go through. Only its speed and its memory depend on them."""
+
+    copies: int = 1  # How many examples `vmap` maps it over.
+    is_differentiated: bool = False
+    is_forward_mode: bool = False
+
+    @classmethod
+    def of_this_trace(cls) -> "Transformations":
+        copies = max(1, element_count(jax.ShapeDtypeStruct(hooks.mapped_sizes(), bool)))
+        return cls(copies, hooks.is_differentiating(), hooks.is_in_forward_mode())
+
+
 class Loop:
     """For a scan without effects."""
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, node: Node, pending: Transformations) -> None:
+        self.node, self.pending = node, pending
         self.length: int = node.params["length"]
         self.reverse: bool = node.params["reverse"]
         self.graph = Graph(compat.split_program(node.params["jaxpr"])[0])
@@ -95,7 +113,7 @@ class Loop:
         return nodes_for([*updates, *self.used_ys], given)
 
     def split_joined_inputs(self) -> None:
-        """``concatenate([x, h]) @ w`` becomes a product for each part."""
+        """``concatenate([x, h]) @ w`` becomes a product for each run of parts that vary alike."""
         for node in self.layers(Varies.CARRIED):
             index = self.weights_of(node)
             assert index is not None
@@ -103,6 +121,7 @@ class Loop:
             if (
                 joined
                 and joined.name == "concatenate"
+                and len(set(map(self.varies, joined.inputs))) > 1
                 and list(summed[1 - index]) == [joined.params["dimension"]]
                 and not is_sharded(node.inputs[index])
             ):
@@ -111,10 +130,12 @@ class Loop:
     def _split_product(self, node: Node, index: int, parts: Sequence[Value]) -> None:
         weights = node.inputs[index]
         axes = [axis for (axis,) in node.params["dimension_numbers"][0]]
-        sizes = [part.shape[axes[1 - index]] for part in parts]
 
         def in_parts(w: Any, *arrays: Any) -> list[Any]:
-            pairs = zip(lax.split(w, sizes, axes[index]), arrays, strict=True)
+            runs = groupby(zip(parts, arrays, strict=True), lambda pair: self.varies(pair[0]))
+            joined = [lax.concatenate([a for _, a in run], axes[1 - index]) for _, run in runs]
+            sizes = [array.shape[axes[1 - index]] for array in joined]
+            pairs = zip(lax.split(w, sizes, axes[index]), joined, strict=True)
             products = (
                 compat.bind(node.eqn, pair[:: -1 if index else 1], node.params)[0] for pair in pairs
             )
@@ -156,18 +177,26 @@ def bytes_of(values: Iterable[Value]) -> int:
     return sum(element_count(value.aval) * value.dtype.itemsize for value in values)
 
 
+def depth_of(product: Node) -> int:
+    """How many elements it sums for each result."""
+    (summed, _), _ = product.params["dimension_numbers"]
+    return math.prod(permuted(nominal_shape(product.inputs[0].aval), summed))
+
+
 def rows_of(product: Node, weights: int) -> int:
     """How many vectors meet each matrix of the operand ``weights``."""
     summed = product.params["dimension_numbers"][0][weights]
-    shape = product.inputs[weights].shape
+    shape = nominal_shape(product.inputs[weights].aval)
     columns = math.prod(n for axis, n in enumerate(shape) if axis not in summed)
     return element_count(product.output.aval) // max(1, columns)
 
 
 def is_plain(node: Node) -> bool:
     """Whether it is a scan over ordinary arrays, without effects, for a known number of steps."""
-    _, consts = compat.split_program(node.params["jaxpr"])
-    if node.has_effects or consts or jax.export.is_symbolic_dim(node.params["length"]):
+    body, consts = compat.split_program(node.params["jaxpr"])
+    # This generator declares no effect, and yet gives other numbers at each step.
+    has_effects = node.has_effects or "rng_uniform" in primitives_in(body)
+    if has_effects or consts or jax.export.is_symbolic_dim(node.params["length"]):
         return False
     avals = [value.aval for value in (*node.inputs, *node.outputs)]
     return all(isinstance(a, jax.core.ShapedArray) and not compat.defers_a_sum(a) for a in avals)

@@ -9,7 +9,7 @@ import jax
 
 from jax_mkl.ops.recurrent.recurrence import Cell
 from jax_mkl.rewrite.layouts import long_axes
-from jax_mkl.rewrite.loops.body import Loop, Varies
+from jax_mkl.rewrite.loops.body import Loop, Varies, depth_of
 from jax_mkl.rewrite.loops.places import Place
 from jax_mkl.rewrite.loops.reader import (
     Applied,
@@ -71,10 +71,12 @@ class Match:
 
 def find(loop: Loop) -> Iterator[Match]:
     """A cell that reads another cell's result is found once that one is out of the loop."""
+    # Reading takes time for each unit, and a large state that no product sums over has many.
+    widths = set(map(depth_of, loop.layers(Varies.CARRIED)))
     for carry in loop.carries:
         axes = long_axes(carry.shape) if carry.is_float else ()
         for units in reversed(axes):
-            if not jax.export.is_symbolic_dim(carry.shape[units]):
+            if not jax.export.is_symbolic_dim(carry.shape[units]) and carry.shape[units] in widths:
                 batch = tuple(axis for axis in axes if axis != units)
                 with suppress(UnreadableError):
                     yield _match(loop, Element(carry, Place(batch, (*range(carry.shape[units]),))))
@@ -110,6 +112,8 @@ def _lstm(reader: Reader, hidden: State) -> Match:
     f, i = (_one(_factor_of(new, atom), "logistic") for atom in (c, g))
     _expect(new, algebra.add([*term(f, c).items(), *term(i, g).items()]))
     if c.value not in reader.loop.carries or c.value is hidden.carry.value:
+        raise UnreadableError
+    if c.value.dtype != hidden.carry.value.dtype:
         raise UnreadableError
     memory = _state(reader, c)
     _expect(memory.live_update, new)

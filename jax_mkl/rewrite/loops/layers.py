@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax.extend import source_info_util
 from jax_mkl.core import sharding
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.compat import hooks
-from jax_mkl.core.routing import Declined, is_ruled_out
+from jax_mkl.core.routing import Declined, element_count, is_ruled_out
 from jax_mkl.ops.recurrent.projected import recur, route_of
 from jax_mkl.rewrite import labels
 from jax_mkl.rewrite.graph import Node, Value
@@ -30,6 +30,9 @@ _READS_INSIDE = (
     "the loop reads its gates, or its result at masked steps, which the op does not give"
 )
 _SPLIT = "its weights or its units are split across devices"
+# XLA's loop is faster on a batch this large with so few units, which fill one vector at most.
+_MANY_EXAMPLES, _FEW_UNITS = 1024, 8
+_NARROW = f"XLA is faster on so many examples with at most {_FEW_UNITS} hidden units"
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,10 @@ class Layer:
     match: Match
     given: dict[Value, _Given]
     backend: Backend
-    block_bytes: ClassVar[int] = memory.LARGE_BLOCK
+
+    @property
+    def block_bytes(self) -> int:
+        return memory.LARGE_BLOCK if self.loop.pending.is_differentiated else memory.SMALL_BLOCK
 
     @property
     def bytes_per_step(self) -> int:
@@ -123,6 +129,10 @@ def layer_of(loop: Loop, match: Match, backend: Backend) -> Layer | Declined:
     route = route_of(match.cell, jax.ShapeDtypeStruct(shape, h.value.dtype), backend=backend)
     if isinstance(route, Declined) and is_ruled_out(route):
         return route
+    units = len(h.place.columns)
+    examples = element_count(h.value.aval) // units * loop.pending.copies
+    if backend == "auto" and units <= _FEW_UNITS and examples >= _MANY_EXAMPLES:
+        return Declined(_NARROW)
     carries = [state.carry.value for state in match.states]
     given = _given(loop, match)
     left = loop.left_without(carries, given)

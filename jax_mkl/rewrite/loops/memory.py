@@ -15,8 +15,11 @@ from jax_mkl.core import compat
 from jax_mkl.rewrite.graph import Graph, Node
 from jax_mkl.rewrite.loops.body import Loop, bytes_of
 
-# What a block may take, in bytes. A cell's is larger, since its gradient copies each block's gates.
-SMALL_BLOCK, LARGE_BLOCK = 2**24, 2**26
+# What a block may take, in bytes. XLA may hold two copies, and from 32 MiB on the C library gives a
+# program's memory back after each call, which can cost more than all of its arithmetic.
+SMALL_BLOCK = 12 * 2**20
+# For a cell with a gradient, which copies each block's gates.
+LARGE_BLOCK = 64 * 2**20
 # Fewer steps do not repay what is done once for all of them.
 FEWEST_STEPS = 4
 
@@ -45,12 +48,13 @@ def peak(nodes: Sequence[Node]) -> int:
 
 
 def fits(loop: Loop, bytes_per_step: int, block_bytes: int = SMALL_BLOCK) -> bool:
-    return loop.length * bytes_per_step <= max(block_bytes, 2 * loop.stacked_bytes)
+    most = max(block_bytes // loop.pending.copies, 2 * loop.stacked_bytes)
+    return loop.length * bytes_per_step <= most
 
 
 def is_possible(plan: Plan) -> bool:
     """Whether the whole loop fits, or at least a few of its steps do."""
-    few = FEWEST_STEPS * plan.bytes_per_step
+    few = FEWEST_STEPS * plan.bytes_per_step * plan.loop.pending.copies
     return few <= plan.block_bytes or fits(plan.loop, plan.bytes_per_step, plan.block_bytes)
 
 
@@ -62,7 +66,7 @@ def carry_out(graph: Graph, plan: Plan) -> list[Node]:
     loop = plan.loop
     if fits(loop, plan.bytes_per_step, plan.block_bytes):
         return graph.expand(loop.node, plan.run, loop.node.inputs)
-    most = plan.block_bytes // plan.bytes_per_step
+    most = plan.block_bytes // (plan.bytes_per_step * loop.pending.copies)
     # A length that divides the loop's saves compiling one more block.
     lengths = range(most, max(FEWEST_STEPS, most // 4) - 1, -1)
     length = next((length for length in lengths if loop.length % length == 0), most)

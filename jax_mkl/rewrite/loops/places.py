@@ -73,7 +73,8 @@ def broadcast_from(
     batch = tuple(None if axis is None else own.get(axis) for axis in place.batch)
     numbers, shape = _numbered(operand, batch), place.one_example(value)
     aligned = [numbers.shape[own[axis]] if axis in own else 1 for axis in range(len(shape))]
-    return _moved(place, batch, np.broadcast_to(numbers.reshape(aligned), shape))
+    in_order = numbers.transpose(np.argsort(axes))  # A broadcast may also permute the axes.
+    return _moved(place, batch, np.broadcast_to(in_order.reshape(aligned), shape))
 
 
 def _before_cut(node: Node, value: Value, place: Place) -> Place:

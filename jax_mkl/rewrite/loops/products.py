@@ -57,7 +57,7 @@ def _worthwhile(loop: Loop) -> list[Node]:
         index = loop.weights_of(node)
         assert index is not None
         stacked = max(memory.peak(nodes), bytes_of([node.inputs[1 - index]]))
-        gains = gains_from_more_rows(rows_of(node, index), node.inputs[index])
+        gains = gains_from_more_rows(rows_of(node, index) * loop.pending.copies, node.inputs[index])
         if gains and stacked <= bytes_of(weights):
             found.append(node)
     return found

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_mkl.core.sharding import spec_of
 from jax_mkl.rewrite.graph import Node, Value
+from jax_mkl.rewrite.layouts import is_sharded, permuted
 from jax_mkl.rewrite.loops import places
 from jax_mkl.rewrite.loops.body import Loop, Varies
 from jax_mkl.rewrite.loops.places import MOVES, Place
@@ -20,6 +22,9 @@ from jax_mkl.rewrite.patterns import polynomials as algebra
 from jax_mkl.rewrite.patterns.polynomials import Monomial, Polynomial, UnreadableError
 
 Frozen = frozenset[tuple[Monomial, float]]
+
+# No cell has a longer chain of equations, and a much longer one would exhaust Python's stack.
+_DEEPEST = 48
 
 
 @dataclass(frozen=True)
@@ -91,12 +96,17 @@ class Reader:
             products & {np.dtype(jnp.bfloat16)} if dtype == np.float32 else set()
         )
         self.known: dict[tuple[Value, Place], Polynomial] = {}
+        self._depth = 0
 
     def read(self, value: Value, place: Place) -> Polynomial:
         if (value, place) not in self.known:
-            if value.dtype not in self.dtypes:
+            if value.dtype not in self.dtypes or self._depth == _DEEPEST:
                 raise UnreadableError
-            self.known[value, place] = self._read(value, place)
+            self._depth += 1
+            try:
+                self.known[value, place] = self._read(value, place)
+            finally:
+                self._depth -= 1
         return self.known[value, place]
 
     def _read(self, value: Value, place: Place) -> Polynomial:
@@ -176,6 +186,8 @@ class Reader:
             element = sole_atom(self.read(source, element.place))
             if not isinstance(element, Element):
                 raise UnreadableError
+        elif is_sharded(weights) or any(permuted(spec_of(source.aval), summed[1 - index])):
+            raise UnreadableError  # Only its own equation says how the result is split.
         pairs = sorted(zip(summed[1 - index], summed[index], strict=True))
         return Product(element, weights, tuple(int(a) for _, a in pairs), place.columns, node)
 

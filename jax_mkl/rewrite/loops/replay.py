@@ -30,10 +30,6 @@ class Replay:
     def fixed(self, value: Value) -> Any:
         return evaluate([value], self._fixed)[0]
 
-    def know(self, value: Value, array: Any) -> None:
-        """From here on it counts as fixed."""
-        self._fixed[value] = array
-
     def stacked(self, values: Sequence[Value]) -> list[Any]:
         """For values that can be computed from the fixed ones and the stacks."""
         if missing := [value for value in values if value not in self.stacks]:

@@ -22,13 +22,13 @@ from jax_mkl.ops.conv.geometry import DENSE
 from jax_mkl.ops.conv.primitives import filter_grad
 from jax_mkl.rewrite import labels
 from jax_mkl.rewrite.graph import Node, Value
-from jax_mkl.rewrite.layouts import permuted
 from jax_mkl.rewrite.loops import memory
-from jax_mkl.rewrite.loops.body import Loop, Varies, bytes_of, nodes_for
+from jax_mkl.rewrite.loops.body import Loop, Varies, bytes_of, depth_of, nodes_for
 from jax_mkl.rewrite.loops.places import MOVES
 from jax_mkl.rewrite.loops.products import gains_from_more_rows
-from jax_mkl.rewrite.loops.replay import Replay, in_place_of
+from jax_mkl.rewrite.loops.replay import Arrays, Replay, in_place_of
 
+_HALVES = (jnp.bfloat16, jnp.float16)
 _ADDITIONS = frozenset({"add", "add_any"})
 # Linear in all of their operands together.
 _LINEAR = MOVES | _ADDITIONS | {"concatenate", "stack", "pad", "neg", "sub", "psum_invariant"}
@@ -40,7 +40,31 @@ class _Total:
 
     carry: Value
     terms: tuple[Value, ...]
-    products: frozenset[Node]
+    nodes: tuple[Node, ...]  # The products and that function, in an order in which they can run.
+
+    @property
+    def products(self) -> set[Node]:
+        return {node for node in self.nodes if node.name == "dot_general"}
+
+    def added_up(self, replay: Replay, stacks: Arrays) -> Any:
+        """All steps together may pass the range or the precision that suits one step's product."""
+        dtype = jnp.float32 if self.carry.dtype == jnp.float16 else self.carry.dtype
+        known: Arrays = {}
+
+        def read(value: Value) -> Any:
+            return known[value] if value in known else jnp.astype(replay.fixed(value), dtype)
+
+        for node in self.nodes:
+            with in_place_of(node), node.eqn.ctx.manager:
+                if node.name == "dot_general":
+                    results = [_summed(node, [stacks[value] for value in node.inputs], dtype)]
+                elif node.name == "convert_element_type":
+                    results = [read(node.inputs[0])]
+                else:
+                    results = compat.bind(node.eqn, list(map(read, node.inputs)), node.params)
+            known.update(zip(node.outputs, results, strict=True))
+        initial = jnp.astype(replay.initial[self.carry], dtype)
+        return reduce(lax.add, map(read, self.terms), initial).astype(self.carry.dtype)
 
 
 @dataclass(frozen=True)
@@ -62,12 +86,7 @@ class Sums:
         replay = Replay(self.loop, operands)
         factors = [value for product in self.products for value in product.inputs]
         last, stacks = replay.run_the_rest([total.carry for total in self.totals], factors)
-        for product in self.products:
-            with in_place_of(product):
-                replay.know(product.output, _summed(product, [stacks[v] for v in product.inputs]))
-        for total in self.totals:
-            terms = map(replay.fixed, total.terms)
-            last[total.carry] = reduce(lax.add, terms, replay.initial[total.carry])
+        last |= {total.carry: total.added_up(replay, stacks) for total in self.totals}
         return replay.results(last, stacks)
 
 
@@ -95,30 +114,38 @@ def _total(loop: Loop, carry: Value) -> _Total | None:
             return None
         terms.append(user.other_input(value))
         value = user.output
-    products: set[Node] = set()
-    is_linear = all(_is_linear(loop, term, products) for term in terms)
-    if not (carry.is_float and value.sole_user and is_linear and products):
-        return None
-    return _Total(carry, tuple(terms), frozenset(products))
+    nodes = _linear_nodes(loop, terms) if carry.is_float and value.sole_user else None
+    return _Total(carry, tuple(terms), tuple(nodes)) if nodes else None
 
 
-def _is_linear(loop: Loop, value: Value, products: set[Node]) -> bool:
-    """In products alone, which are added to ``products``."""
-    node = value.producer
-    if node is None or loop.varies(value) is Varies.FIXED:
-        return value.constant == 0
+def _linear_nodes(loop: Loop, terms: Sequence[Value]) -> list[Node] | None:
+    """The products and what leads from them to the terms, if that is linear in them alone."""
+    found: set[Node] = set()
+    stack = list(terms)
+    while stack:
+        value = stack.pop()
+        if (node := value.producer) is None or loop.varies(value) is Varies.FIXED:
+            if value.constant != 0:
+                return None
+        elif node not in found:
+            if (operands := _linear_in(loop, node)) is None:
+                return None
+            found.add(node)
+            stack += operands
+    return sorted(found, key=lambda node: node.position)
+
+
+def _linear_in(loop: Loop, node: Node) -> list[Value] | None:
+    """The operands in which it is linear. A product has none."""
     if node.name == "dot_general":
-        products.add(node)
-        return labels.backend_of(node.scope) != "xla" and value.is_float
-    operands = node.inputs
+        return None if labels.backend_of(node.scope) == "xla" else []
     if node.name == "mul":
-        operands = [each for each in operands if loop.varies(each) is not Varies.FIXED]
-        is_linear = len(operands) == 1
-    elif node.name == "convert_element_type":  # A sum of many steps could overflow float16.
-        is_linear = operands[0].dtype == jnp.bfloat16 and value.is_float
-    else:
-        is_linear = node.name in _LINEAR
-    return is_linear and all(_is_linear(loop, operand, products) for operand in operands)
+        operands = [each for each in node.inputs if loop.varies(each) is not Varies.FIXED]
+        return operands if len(operands) == 1 else None
+    if node.name == "convert_element_type":
+        widens = node.inputs[0].dtype in _HALVES and node.output.dtype == jnp.float32
+        return node.inputs if widens else None
+    return node.inputs if node.name in _LINEAR else None
 
 
 def _new_bytes(loop: Loop, products: Sequence[Node]) -> int:
@@ -128,20 +155,18 @@ def _new_bytes(loop: Loop, products: Sequence[Node]) -> int:
 
 def _pays(loop: Loop, product: Node) -> bool:
     """A step must write much less to the stacks than it would to the sum."""
-    (summed, _), _ = product.params["dimension_numbers"]
-    rows = math.prod(permuted(nominal_shape(product.inputs[0].aval), summed))
     is_smaller = 2 * _new_bytes(loop, [product]) <= bytes_of(product.outputs)
-    return is_smaller and gains_from_more_rows(rows, product.output)
+    return is_smaller and gains_from_more_rows(depth_of(product), product.output)
 
 
-def _suits_a_kernel(product: Node, first: Any, second: Any) -> bool:
+def _suits_a_kernel(product: Node, first: Any, second: Any, dtype: Any) -> bool:
     """A dense layer's gradient reads the stacks as they lie, where XLA would transpose one."""
     summed, batch = product.params["dimension_numbers"]
     rows, mesh = tuple(range(first.ndim - 2)), product.output.aval.sharding.mesh
     return (
         first.ndim == second.ndim > 1
         and tuple(map(tuple, (*summed, *batch))) == (rows, rows, (), ())
-        and first.dtype == second.dtype == product.output.dtype
+        and first.dtype == second.dtype == dtype
         and first.dtype in KERNEL_FLOATS
         and product.params["precision"] is None
         and not (mesh.auto_axes or mesh.explicit_axes)
@@ -151,14 +176,17 @@ def _suits_a_kernel(product: Node, first: Any, second: Any) -> bool:
     )
 
 
-def _summed(product: Node, stacks: Sequence[Any]) -> Any:
-    summed, batch = product.params["dimension_numbers"]
-    if _suits_a_kernel(product, *stacks):
+def _summed(product: Node, stacks: Sequence[Any], dtype: Any) -> Any:
+    params = product.params
+    if dtype != product.output.dtype:
+        stacks = [stack.astype(dtype) for stack in stacks]
+        params = {**params, "preferred_element_type": jnp.dtype(dtype)}
+    summed, batch = params["dimension_numbers"]
+    if _suits_a_kernel(product, stacks[0], stacks[1], dtype):
         backend = labels.backend_of(product.scope) or DEFAULT_BACKEND
         return filter_grad(*stacks, geometry=DENSE, bias=False, backend=backend)[0]
     numbers = (
         tuple((0, *(axis + 1 for axis in axes)) for axes in summed),
         tuple(tuple(axis + 1 for axis in axes) for axes in batch),
     )
-    with product.eqn.ctx.manager:
-        return compat.bind(product.eqn, stacks, {**product.params, "dimension_numbers": numbers})[0]
+    return compat.bind(product.eqn, stacks, {**params, "dimension_numbers": numbers})[0]

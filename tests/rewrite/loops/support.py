@@ -29,8 +29,11 @@ def weights(gates, features=FEATURES, units=UNITS):
 
 
 def lstm_step(w, state, x):
-    h, c = state
-    i, f, g, o = jnp.split(x @ w[0] + h @ w[1] + w[2], 4, -1)
+    return lstm_update(x @ w[0] + state[0] @ w[1] + w[2], state[1])
+
+
+def lstm_update(gates, c):
+    i, f, g, o = jnp.split(gates, 4, -1)
     c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
     h = sigmoid(o) * jnp.tanh(c)
     return (h, c), h

@@ -1,5 +1,7 @@
 """Cells that are written by hand: those that are an LSTM or a GRU, and those that nearly are."""
 
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +25,7 @@ from tests.rewrite.loops.support import (
     layers_in,
     lstm,
     lstm_step,
+    lstm_update,
     same_as_stock,
     same_values,
     weights,
@@ -101,6 +104,18 @@ def test_any_spelling(order, products, blend, squash, result, batch, masked, rev
     assert layers_in(same_as_stock(layer, weights(count), state, xs)) == 1
 
 
+def test_a_broadcast_that_permutes_the_gates():
+    def layer(w, xs):
+        def step(state, x):
+            hidden = (state[0] @ w[1]).reshape(BATCH, UNITS, 4)
+            hidden = lax.broadcast_in_dim(hidden, (BATCH, 4, UNITS), (0, 2, 1))
+            return lstm_update(x @ w[0] + hidden.reshape(BATCH, -1), state[1])
+
+        return lax.scan(step, (ZEROS, ZEROS), xs)
+
+    assert "recurrence" in targets_in(same_values(layer, weights(4), XS))
+
+
 def test_inputs_that_are_projected_already_or_fixed_or_fed_to_one_gate():
     def layer(w, context, extra, projected, xs):
         def step(state, inputs):
@@ -138,6 +153,31 @@ def test_bfloat16():
     assert "recurrence" in targets_in(same_values(lstm, w, xs, tolerance=0.04))
 
 
+def test_states_of_two_dtypes_stay_in_a_loop():
+    def layer(w, xs):
+        def step(state, x):
+            x, h, *matrices = (a.astype("bfloat16") for a in (x, state[0], *w[:2]))
+            (h, c), _ = lstm_update(x @ matrices[0] + h @ matrices[1], state[1])
+            return (h.astype("float32"), c), None
+
+        return lax.scan(step, (ZEROS, jnp.asarray(ZEROS, "bfloat16")), xs)
+
+    assert "recurrence" not in targets_in(same_values(layer, weights(4), XS, tolerance=0.04))
+
+
+def test_features_that_are_split_across_devices():
+    def layer(w, xs):
+        def step(state, x):
+            return lstm_update(jnp.matmul(x, w[0], out_sharding=P()) + state[0] @ w[1], state[1])
+
+        return lax.scan(step, (ZEROS, ZEROS), xs)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("features",), (jax.sharding.AxisType.Explicit,))):
+        w = jax.device_put(weights(4)[:2], [P("features"), P()])
+        xs = jax.device_put(XS, P(None, None, "features"))
+        assert "recurrence" in targets_in(same_values(layer, w, xs))
+
+
 def test_a_split_batch_stays_split():
     mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Explicit,))
     w, xs = weights(4), normal(STEPS, 4, FEATURES)
@@ -168,11 +208,31 @@ def test_a_long_loop_runs_in_blocks(monkeypatch):
     assert targets_in(program).count("recurrence") == 2
 
 
-def test_a_very_long_loop_takes_little_memory():
-    xs = jax.ShapeDtypeStruct((10**6, 16, 1), "float32")
-    program = compiled(jax_mkl.accelerate(lambda *args: lstm(*args)[0]), weights(4, 1), xs)
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_very_long_loop_takes_little_memory(is_mapped):
+    xs = jax.ShapeDtypeStruct((2**12, 2**9, 1), "float32")
+    layer = jax_mkl.accelerate(lambda *args: lstm(*args)[0])
+    program = compiled(jax.vmap(layer, (None, 1)) if is_mapped else layer, weights(4, 1), xs)
     assert "recurrence" in targets_in(program)
-    assert program.memory_analysis().temp_size_in_bytes < 2**28  # All gates would take 2**32.
+    assert program.memory_analysis().temp_size_in_bytes < 2**25  # All gates would take 2**29.
+
+
+def test_a_gradient_takes_larger_blocks():
+    xs = jax.ShapeDtypeStruct((2**8, 2**9, 1), "float32")
+    layer = jax.jit(jax_mkl.accelerate(lambda *args: lstm(*args)[0][0].sum()))
+    assert "scan" not in str(jax.make_jaxpr(jax.grad(layer))(weights(4, 1), xs))
+
+
+def test_a_long_chain_of_equations_is_no_cell():
+    def layer(w, xs):
+        def step(h, x):
+            slope = jnp.tanh(h @ w[1][:, :UNITS])
+            return reduce(lax.add, [slope] * 400, h), None
+
+        return lax.scan(step, ZEROS, xs)
+
+    program = jax.make_jaxpr(jax_mkl.accelerate(layer))(weights(4), XS)
+    assert [eqn.primitive.name for eqn in program.eqns] == ["scan"]
 
 
 def test_an_eager_gradient_under_enable(lowered_calls):
@@ -270,6 +330,12 @@ def test_the_cells_that_those_differ_from_are_taken():
     for layer, op in [(changed_lstm(), "lstm"), (masked, "lstm"), (changed_gru(usual), "gru")]:
         (row,) = recurrences(layer, weights(4), XS)
         assert (row.op, row.backend) == (op, "native")
+
+
+def test_a_large_batch_with_few_units_is_left():
+    for batch, backend in [(1024, "xla"), (512, "native")]:
+        (row,) = recurrences(lstm, weights(4, units=8), normal(STEPS, batch, FEATURES))
+        assert row.backend == backend
 
 
 def printing(w, state, x):

@@ -120,6 +120,47 @@ def test_a_sum_that_the_loop_reads_stays_in_it():
     assert products_in_loops(running, W, XS) == [3]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "term", "tolerance"),
+    [
+        ("float16", lambda product: product * 2**-10, 2e-3),
+        ("bfloat16", lambda product: product.astype("float32") * 2**-10, 1e-5),
+    ],
+)
+def test_a_sum_keeps_the_range_and_the_precision_of_its_carry(dtype, term, tolerance):
+    def total(xs):
+        zeros = term(jnp.zeros((WIDTH, WIDTH), dtype))
+        return lax.scan(lambda total, x: (total + term(x.T @ x), None), zeros, xs)[0]
+
+    xs = jnp.asarray(normal(100, 2, WIDTH) * 30, dtype)
+    rows = np.asarray(xs, np.float64).reshape(-1, WIDTH)
+    assert products_in_loops(total, xs) == []
+    actual = compiled(jax_mkl.accelerate(total), xs)(xs)
+    assert_close(np.asarray(actual, np.float64), rows.T @ rows / 1024, tolerance)
+
+
+def test_parts_that_vary_alike_stay_joined():
+    def cell(w, h, x):
+        parts = [*jnp.split(x, 2, -1), h[:, ::2], jnp.sin(h[:, 1::2])]
+        return jnp.sin(jnp.hstack(parts) @ jnp.vstack(w[:2]) / 4)
+
+    same_values(looping(cell), W, XS)
+    assert products_in_loops(looping(cell), W, XS) == [1]
+
+
+def test_a_stateful_generator_draws_at_each_step():
+    layer = looping(lambda w, h, x: x @ w[0] + lax.rng_uniform(0.0, 1.0, h.shape))
+    first, second, *_ = compiled(jax_mkl.accelerate(layer), W, XS)(W, 0 * XS)
+    assert (first != second).any()
+
+
+def test_a_symbolic_width():
+    (width,) = jax.export.symbolic_shape("width")
+    w, xs = shaped((width, width), (width, width), (width,)), *shaped((8, 2, width))
+    program = jax.export.export(jax.jit(jax_mkl.accelerate(looping(plain))))(w, xs)
+    assert_close(program.call(W, XS[:8]), compiled(looping(plain), W, XS[:8])(W, XS[:8]))
+
+
 def shaped(*shapes):
     return [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
 

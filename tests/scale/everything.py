@@ -229,7 +229,7 @@ FUNCTIONS = {
 
 
 # Each file's function, and the backend that it was exported under. The files that are named after
-# a function alone, but for "fusion", are older than the attribute "prefer", and lack it.
+# a function before "fusion" are older than the attribute "prefer", and lack it.
 STORED = {
     **{name: (name, "onednn") for name in FUNCTIONS},
     "convolution_on_onednn": ("convolution", "onednn"),

@@ -83,6 +83,21 @@ def test_spellings(function, expected):
     assert ("logsumexp" in check(function, X)) == expected
 
 
+@pytest.mark.usefixtures("small")
+@pytest.mark.parametrize("index", [0, 1], ids=["value", "sign"])
+def test_one_result_of_a_signed_logsumexp(index):
+    def function(x):
+        return jax.nn.logsumexp(x, -1, return_sign=True)[index]
+
+    jax_mkl.enable()
+    try:
+        result = run(function, X)
+    finally:
+        jax_mkl.disable()
+    total = np.exp(X).sum(-1)
+    assert_close(result, (np.log(total), np.sign(total))[index])
+
+
 def test_only_large_logits_are_taken():
     for rows, is_taken in [(1024, True), (1023, False)]:
         (row,) = jax_mkl.explain(jax.nn.log_softmax, jax.ShapeDtypeStruct((rows, 1024), "float32"))

@@ -116,6 +116,8 @@ def _called(call: Node) -> LogSumExp | None:
     if not (is_jaxs_own(jaxpr) and jaxpr.debug_info.func_name == "_logsumexp_impl"):
         return None
     body = Graph(jaxpr)
+    if not ((last := body.outputs[0].producer) and last.name == "add"):
+        return None  # JAX prunes unused results, so the one that is left may be the sign.
     sums = list(filter(None, map(_spelled_out, body.named("reduce_sum"))))
     if len(sums) != 1 or [sums[0].x] != body.inputs or any(body.named("transpose")):
         return None

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mkl.core import compat
+from jax_mkl.core.routing import element_count
 from jax_mkl.rewrite.graph import Graph, Kernel, Node, Value
 from jax_mkl.rewrite.layouts import Environment, is_sharded
 
-# With fewer classes, picking from the logits saves nothing.
+# With fewer classes for each label, picking from the logits saves nothing.
 _FEWEST_CLASSES = 128
 
 
@@ -114,6 +115,8 @@ def _log_softmax(x: Value, axis: int, shift: Value, total: Value) -> LogSoftmax 
 def _gathered(source: LogSoftmax, gather: Node) -> _Picked | None:
     if gather.name != "gather":
         return None
+    if element_count(gather.output.aval) * _FEWEST_CLASSES > element_count(source.x.aval):
+        return None  # Each term costs a gather of its own, and a scatter in the gradient.
     params, axis = gather.params, source.axis
     fills_nan = params["fill_value"] is None or math.isnan(params["fill_value"])
     is_indexed = axis in params["dimension_numbers"].start_index_map

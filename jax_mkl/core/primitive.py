@@ -109,6 +109,12 @@ class Op:
         # A route may make some of its calls only when it is traced.
         return replace(route, run=preferring(backend)(route.run))
 
+    def run_unsplit(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+        """The route's calls, for a ``split`` rule. To bind the op would have it split again."""
+        route = self.route(*operands, **params)
+        assert isinstance(route, Route)
+        return list(route.run(*operands))
+
     def _batch_counts(self, operands: Sequence[Shaped], params: Params) -> Sequence[int]:
         counts = self.batch_axes(*operands, **params)
         if isinstance(counts, int):

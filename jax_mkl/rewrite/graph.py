@@ -9,6 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_mkl.core import compat
@@ -32,6 +33,11 @@ _FOLDED: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
     **dict.fromkeys([*VIEWS, *IDENTITIES, "convert_element_type"], lambda value: value),
 }
+
+
+def names_an_algorithm(precision: Any) -> bool:
+    """Such a ``precision`` sets the types that a product is computed in."""
+    return isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
 
 
 @dataclass(eq=False, repr=False)

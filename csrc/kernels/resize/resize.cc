@@ -4,6 +4,7 @@
 // A task takes a tile of the image through both products, so what lies between them stays in cache.
 #include <algorithm>
 
+#include "gemm/pack.h"
 #include "kernels/resize/loops.h"
 #include "kernels/resize/tiles.h"
 #include "runtime/errors.h"
@@ -65,8 +66,7 @@ class Resize {
     const int64_t height =
         tiles.images.length * Longest(tiles.rows, holds_inputs ? &Block::inputs : &Block::outputs);
     const bool has_middle = holds_inputs || order_ == Order::kRowsFirst;
-    // An odd number of cache lines, so that the rows do not compete for a few sets of the cache.
-    const int64_t pitch = (CeilDiv(holds_inputs ? outputs : inputs, kMostLanes) | 1) * kMostLanes;
+    const int64_t pitch = gemm::SkewedStride(holds_inputs ? outputs : inputs);
     const int64_t middle = has_middle ? height * pitch : 0;
     const bool is_narrow = problem_.IsNarrow(ThisMachine());
     const int64_t floats = middle + (is_narrow ? kRowsAtOnce * (inputs + outputs) : 0);

@@ -163,10 +163,7 @@ def _by_example(
     """With a copy of a shared bias or mask for each example, so that XLA can split the call."""
     batch = arrays[0].shape[:-3]
     copies = [jnp.broadcast_to(array, (*batch, *array.shape[len(batch) :])) for array in arrays]
-    # To bind the op again would have it split again.
-    route = op.route(*copies, signature=signature)
-    assert isinstance(route, Route)
-    results = list(route.run(*copies))
+    results = op.run_unsplit(*copies, signature=signature)
     if signature.moving_bias:
         bias = signature.operands(arrays).bias
         shared = [axis for axis, size in enumerate(batch) if bias.shape[axis] != size]

@@ -147,11 +147,7 @@ def _row_op(name: str, formula: Run, full: int, sums: int = 0, **rules: Any) -> 
             return formula(*arrays, norm=norm)
         shape = (*x.shape[: axis + len(examples)], *norm.rows.feature_shape(x))
         copies = (jnp.broadcast_to(jnp.expand_dims(a, examples), shape) for a in arrays[full:])
-        operands = (*arrays[:full], *copies)
-        # To bind the op again would have it split again.
-        chosen = op.route(*operands, norm=norm)
-        assert isinstance(chosen, Route)
-        out, *totals = chosen.run(*operands)
+        out, *totals = op.run_unsplit(*arrays[:full], *copies, norm=norm)
         return [out, *(total.sum(examples) for total in totals)]
 
     description = {

@@ -18,7 +18,7 @@ from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.derivatives import jvp_of, lax_derived_op, wanted
 from jax_mkl.core.primitive import Op, mapped_axis_first
-from jax_mkl.core.routing import Route, Run, tangent_route
+from jax_mkl.core.routing import Run, tangent_route
 from jax_mkl.ops.conv import primitives as dense
 from jax_mkl.ops.conv.geometry import DENSE
 from jax_mkl.ops.recurrent import formulas, routes
@@ -51,12 +51,7 @@ def _recurrent_op(
         has_batch = params["recurrence"].time_axis(first) > 0
         is_known = not jax.export.is_symbolic_dim(first.shape[0])
         count = math.gcd(devices, first.shape[0]) if has_batch and is_known else 1
-
-        def call(*operands: jax.Array) -> Sequence[jax.Array]:
-            # To bind the op again would have it split again.
-            chosen = op.route(*operands, **params)
-            assert isinstance(chosen, Route)
-            return chosen.run(*operands)
+        call = partial(op.run_unsplit, **params)
 
         def run(*operands: jax.Array) -> Sequence[jax.Array]:
             if count == 1 or instance_axes(operands[-weights]):

@@ -107,10 +107,14 @@ class Loop:
             and not labels.is_settled(node.scope)
         ]
 
+    def results_without(self, carries: Container[Value]) -> list[Value]:
+        """What a step still has to give if those carries are gone."""
+        updates = [update for carry, update in self.updates.items() if carry not in carries]
+        return [*updates, *self.used_ys]
+
     def left_without(self, carries: Container[Value], given: Container[Value]) -> list[Node]:
         """What still runs at each step if those carries are gone and those values are given."""
-        updates = [update for carry, update in self.updates.items() if carry not in carries]
-        return nodes_for([*updates, *self.used_ys], given)
+        return nodes_for(self.results_without(carries), given)
 
     def split_joined_inputs(self) -> None:
         """``concatenate([x, h]) @ w`` becomes a product for each run of parts that vary alike."""

@@ -139,17 +139,13 @@ def layer_of(loop: Loop, match: Match, backend: Backend) -> Layer | Declined:
     unmasked = [value for value in given if _is_read_when_masked(loop, match, value, left)]
     if unmasked or any(product.node in left for product in products):
         return Declined(_READS_INSIDE)
-    read = {*_results(loop, carries), *(value for node in left for value in node.inputs)}
+    read = {*loop.results_without(carries), *(value for node in left for value in node.inputs)}
     return Layer(loop, match, {v: each for v, each in given.items() if v in read}, backend)
 
 
 def _hidden_products(match: Match) -> list[Product]:
     atoms = (atom for gate in match.gates for atom in atoms_of(gate.hidden))
     return sorted((a for a in atoms if isinstance(a, Product)), key=lambda a: a.node.position)
-
-
-def _results(loop: Loop, without: list[Value]) -> list[Value]:
-    return [*(new for carry, new in loop.updates.items() if carry not in without), *loop.used_ys]
 
 
 def _given(loop: Loop, match: Match) -> dict[Value, _Given]:
@@ -185,7 +181,7 @@ def _is_read_when_masked(loop: Loop, match: Match, value: Value, left: list[Node
             and branches[0] == known[value, place] != branches[1]
         )
 
-    return value in _results(loop, [state.carry.value for state in match.states]) or not all(
+    return value in loop.results_without([state.carry.value for state in match.states]) or not all(
         any(chooses_away(user, place) for place, _ in readings)
         for user in value.users
         if user in left

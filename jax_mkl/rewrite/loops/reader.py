@@ -10,10 +10,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_mkl.core.sharding import spec_of
-from jax_mkl.rewrite.graph import Node, Value
+from jax_mkl.rewrite.graph import Node, Value, names_an_algorithm
 from jax_mkl.rewrite.layouts import is_sharded, permuted
 from jax_mkl.rewrite.loops import places
 from jax_mkl.rewrite.loops.body import Loop, Varies
@@ -169,7 +168,7 @@ class Reader:
 
     def _product(self, node: Node, place: Place) -> Product:
         (summed, batch), index = node.params["dimension_numbers"], self.loop.weights_of(node)
-        is_named = isinstance(node.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+        is_named = names_an_algorithm(node.params["precision"])
         if index is None or batch[0] or is_named or {v.dtype for v in node.inputs} - self.dtypes:
             raise UnreadableError
         weights, source = node.inputs[index], node.inputs[1 - index]

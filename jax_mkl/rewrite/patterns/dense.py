@@ -10,14 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-from jax import lax
 
 from jax_mkl.core import sharding
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.routing import KERNEL_FLOATS, element_count
 from jax_mkl.ops.conv import costs, primitives
 from jax_mkl.ops.conv.geometry import DENSE
-from jax_mkl.rewrite.graph import Graph, Node, Value
+from jax_mkl.rewrite.graph import Graph, Node, Value, names_an_algorithm
 from jax_mkl.rewrite.layouts import long_axes, permuted
 from jax_mkl.rewrite.patterns.layer import Product, has_bias, replace_layer
 
@@ -49,7 +48,7 @@ def _objection(eqn: Any, index: int) -> str | None:
         return f"there is no kernel for {dtype}"
     if not w.dtype == x.dtype == dtype:
         return "the operands and the result differ in type"
-    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+    if names_an_algorithm(precision):
         return "a named algorithm sets the types that it is computed in"
     # XLA multiplies shard by shard along any axis, where a custom call would gather most.
     if sharding.may_be_split_unseen(x) or sharding.may_be_split_unseen(w):

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
 from jax_mkl.core import sharding
 from jax_mkl.core.backend import Backend
@@ -20,7 +19,7 @@ from jax_mkl.core.routing import KERNEL_FLOATS, Declined, element_count, is_rule
 from jax_mkl.ops.resize.matrix import Matrix
 from jax_mkl.ops.resize.primitive import Matrices, matrices_for, resize_op, transposed
 from jax_mkl.ops.resize.rules import MOST_ENTRIES, is_narrow
-from jax_mkl.rewrite.graph import Graph, Kernel, Node, Order, Refusal, Value
+from jax_mkl.rewrite.graph import Graph, Kernel, Node, Order, Refusal, Value, names_an_algorithm
 from jax_mkl.rewrite.layouts import ELEMENTWISE, Environment, full_order, long_axes, permuted
 from jax_mkl.rewrite.patterns import tables
 from jax_mkl.rewrite.patterns.epilogue import Aligned
@@ -170,7 +169,7 @@ def _step(node: Node, x: Value, by_axis: dict[int, Matrix], place: int, backend:
 
 def _products(node: Node, backend: Backend) -> Iterator[Resize]:
     contracted, batch = node.params["dimension_numbers"]
-    is_named = isinstance(node.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    is_named = names_an_algorithm(node.params["precision"])
     if batch[0] or is_named or any(value.dtype != node.output.dtype for value in node.inputs):
         return
     for index in (0, 1):

@@ -15,7 +15,6 @@ _BY_REASON = {
     r"no kernel for (sums of )?(float64|u?int\d+)": "Compute it in float32, if that will do.",
     "its layer was left": "See the row of that layer's forward pass.",
     "reads its scores": "Do not return, sow or reuse the weights, unless they are needed.",
-    "already replaced": "Add the bias before the mask, or mask with -inf.",
     "different numbers": "Combine the masks, or give them one number.",
     "rounds the scores": "Keep the scores in float32, or round the queries, keys and values too.",
     "scale or translation": "If they are fixed, call jax_mkl.resize, which has align_corners.",

@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-from jax import lax
 
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.routing import KERNEL_FLOATS, is_ruled_out
-from jax_mkl.rewrite.graph import Graph, Node, Refusal, Value
+from jax_mkl.rewrite.graph import Graph, Node, Refusal, Value, names_an_algorithm
 from jax_mkl.rewrite.patterns.attention.formula import Formula, RefusedError, formula_of
 from jax_mkl.rewrite.patterns.attention.kernel import OP, AttentionMatch
 from jax_mkl.rewrite.patterns.attention.layout import layout_of
@@ -93,7 +92,7 @@ def _check_types(match: AttentionMatch, interior: set[Value]) -> None:
         raise RefusedError("it rounds the scores or the weights of float32 operands to 16 bits")
     for node in match.formula.products:
         precision = node.params["precision"]
-        if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        if names_an_algorithm(precision):
             plain = {_PLAIN_ALGORITHMS.get(value.dtype.name) for value in node.inputs}
             if plain != {getattr(precision, "name", "")}:
                 raise RefusedError("a named algorithm sets the types that it is computed in")

@@ -183,9 +183,7 @@ def _apply(
         factors = centered(x, x_zero_point).astype(jnp.float32), w.astype(jnp.float32)
         exact = replace(geometry, precision=jax.lax.Precision.HIGHEST)
         sums = primitives.apply_filter(primitives.forward, *factors, geometry=exact)
-        y = primitive.finish(
-            sums, *rest, geometry=geometry, activation=epilogue.activation, dtype=dtype
-        )
+        y = primitive.finish(sums, *rest, geometry=geometry, epilogue=epilogue, dtype=dtype)
     else:
         geometry = replace(geometry, filter_first=False)
         (y,) = primitive.quantized_conv(

@@ -1,8 +1,11 @@
 """The convolution of bytes, with packed weights and exact int32 sums.
 
-    quantized_conv(x, w, *terms, [residual], geometry=, epilogue=, dtype=) -> [y]
+    quantized_conv(x, w, *terms, [factors], [residual], geometry=, epilogue=, dtype=) -> [y]
 
-The terms are those of ``Terms``, each with the instance axes of ``geometry`` in front.
+The terms are those of ``Terms``, each with the instance axes of ``geometry`` in front. ``w`` and
+``geometry`` come from ``groups.arranged``. ``x`` holds bytes, best ``uint8``, or float32. Only a
+float32 ``x`` has ``factors``, one for each of its channels, and may have ``finds_ranges=True``:
+``rounding.py`` says how it becomes bytes.
 """
 
 from collections.abc import Sequence
@@ -12,16 +15,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_mkl.core.activation import Activation
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import CustomCall, Shaped
 from jax_mkl.core.derivatives import jvp_of
 from jax_mkl.core.primitive import Op, zero_tangent
-from jax_mkl.core.routing import BYTES, Route
+from jax_mkl.core.routing import BYTES, Declined, Route
 from jax_mkl.ops.conv import formulas, packed, shards
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.ops.conv.primitives import batch_axes, batch_filtering
+from jax_mkl.ops.int8.groups import is_plain
+from jax_mkl.ops.int8.rounding import rounded
 from jax_mkl.ops.int8.scales import centered, to_bytes
 
 
@@ -38,9 +42,8 @@ class Terms(NamedTuple):
     residual_zero_point: Any
 
 
-def _terms_and_residual(rest: Sequence[Any]) -> tuple[Terms, Any]:
-    count = len(Terms._fields)
-    return Terms(*rest[:count]), rest[count] if len(rest) > count else None
+def _terms(rest: Sequence[Any]) -> Terms:
+    return Terms(*rest[: len(Terms._fields)])
 
 
 def _spread(term: Any, rank: int, geometry: Geometry) -> jax.Array:
@@ -49,16 +52,16 @@ def _spread(term: Any, rank: int, geometry: Geometry) -> jax.Array:
 
 
 def finish(
-    sums: jax.Array, *rest: Any, geometry: Geometry, activation: Activation, dtype: Any
+    sums: jax.Array, *rest: Any, geometry: Geometry, epilogue: Epilogue, dtype: Any
 ) -> jax.Array:
     """From the sums of products, in float32, to the result."""
-    terms, residual = _terms_and_residual(rest)
-    terms = Terms(*(_spread(term, sums.ndim, geometry) for term in terms))
+    terms = Terms(*(_spread(term, sums.ndim, geometry) for term in _terms(rest)))
+    _, residual = epilogue.split(rest)
     y = sums * (terms.w_scale * terms.x_scale) + terms.bias
     if residual is not None and residual.dtype in BYTES:
         units = centered(residual, terms.residual_zero_point).astype(jnp.float32)
         residual = units * terms.residual_scale
-    y = activation(y if residual is None else y + residual)
+    y = epilogue.activation(y if residual is None else y + residual)
     return to_bytes(y * (1 / terms.out_scale), terms.out_zero_point, dtype) if dtype in BYTES else y
 
 
@@ -70,17 +73,36 @@ def _results(
 
 
 def _formula(
-    x: jax.Array, w: jax.Array, *rest: jax.Array, geometry: Geometry, epilogue: Epilogue, dtype: Any
+    x: jax.Array,
+    w: jax.Array,
+    *rest: jax.Array,
+    geometry: Geometry,
+    epilogue: Epilogue,
+    dtype: Any,
+    finds_ranges: bool = False,
 ) -> list[jax.Array]:
-    terms, _ = _terms_and_residual(rest)
-    w = packed.unpack(w, x.shape[-1] // geometry.groups, terms.bias.shape[-1], geometry)
-    x = centered(x, _spread(terms.x_zero_point, x.ndim, geometry))
-    (sums,) = formulas.forward(x, w.astype(jnp.int32), geometry=geometry, epilogue=Epilogue())
-    options = {"geometry": geometry, "activation": epilogue.activation, "dtype": dtype}
-    return [finish(sums.astype(jnp.float32), *rest, **options)]
+    spread, terms = partial(_spread, rank=x.ndim, geometry=geometry), _terms(rest)
+    count, scale, zero_point = len(terms), spread(terms.x_scale), spread(terms.x_zero_point)
+    if x.dtype not in BYTES:
+        coding = None if finds_ranges else (scale, zero_point)
+        x, scale, zero_point = rounded(x, spread(rest[count]), coding, geometry.rank + 1)
+    if not is_plain(w, geometry):
+        w = packed.unpack(w, x.shape[-1] // geometry.groups, terms.bias.shape[-1], geometry)
+    factors = centered(x, zero_point), w.astype(jnp.int32)
+    (sums,) = formulas.forward(*factors, geometry=geometry, epilogue=Epilogue())
+    last = partial(finish, geometry=geometry, epilogue=epilogue, dtype=dtype)
+    return [last(sums.astype(jnp.float32), *terms._replace(x_scale=scale), *rest[count:])]
 
 
-def _route(*operands: Shaped, geometry: Geometry, epilogue: Epilogue, dtype: Any) -> Route:
+def _route(
+    *operands: Shaped,
+    geometry: Geometry,
+    epilogue: Epilogue,
+    dtype: Any,
+    finds_ranges: bool = False,
+) -> Route | Declined:
+    if operands[0].dtype not in BYTES or is_plain(operands[1], geometry):
+        return Declined("there is no kernel for this layer")
     call = CustomCall(
         "jax_mkl_quantized_conv",
         _results(*operands, geometry=geometry, dtype=dtype),
@@ -98,18 +120,22 @@ def _jvp(
     epilogue: Epilogue,
     dtype: Any,
     backend: Backend,
+    **options: Any,
 ) -> tuple[list[Any], list[Any]]:
     """Only a float32 result has a derivative: for the bias, the scales and a float residual."""
-    bind = partial(quantized_conv, geometry=geometry, dtype=dtype, backend=backend)
+    bind = partial(quantized_conv, geometry=geometry, dtype=dtype, backend=backend, **options)
     if dtype in BYTES:
         (y,) = bind(*primals, epilogue=epilogue)
         return [y], [zero_tangent(y)]
     x, w, *rest = primals
-    terms, _ = _terms_and_residual(jax.lax.stop_gradient(rest))
+    if x.dtype not in BYTES:
+        formula = partial(_formula, geometry=geometry, epilogue=epilogue, dtype=dtype, **options)
+        return jvp_of(formula, primals, tangents)
+    terms = _terms(jax.lax.stop_gradient(rest))
     ones = jnp.ones_like(terms.w_scale), jnp.ones_like(terms.x_scale)
     bare = jnp.zeros_like(terms.bias), *ones, *terms[3:]
     (sums,) = bind(x, w, *bare, epilogue=Epilogue(bias=True))
-    last = partial(finish, sums, geometry=geometry, activation=epilogue.activation, dtype=dtype)
+    last = partial(finish, sums, geometry=geometry, epilogue=epilogue, dtype=dtype)
     y, dy = jvp_of(last, rest, tangents[2:])
     return [y], [dy]
 

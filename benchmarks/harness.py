@@ -103,7 +103,8 @@ def _environment(peer: Peer, allocator: str, isa: str, folder: Path) -> dict[str
     if peer.name == ANOTHER_BUILD:
         # The repository's jax_mkl would hide the installed one, so neither the root nor the
         # working directory may be on the path.
-        (folder / package.name).symlink_to(package)
+        for name in (package.name, "examples"):
+            (folder / name).symlink_to(root / name)
         root, environment["PYTHONSAFEPATH"] = folder, "1"
     search_path = [os.environ.get("PYTHONPATH"), str(root)]
     return environment | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))}

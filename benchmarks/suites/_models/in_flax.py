@@ -19,8 +19,8 @@ class Scale(nn.Module):
 
 
 class Flax(Layers):
-    def __init__(self, dtype):
-        self.dtype = dtype
+    def __init__(self, dtype, training=True):
+        self.dtype, self.training = dtype, training
 
     def conv(self, name, x, outputs, size, stride=1, *, depthwise=False, bias=False):
         return nn.Conv(
@@ -42,7 +42,8 @@ class Flax(Layers):
         return _activate(nn.Dense(outputs, dtype=self.dtype, name=name)(x), activation)
 
     def batch_norm(self, name, x, activation=None, residual=None):
-        x = nn.BatchNorm(False, momentum=MOMENTUM, epsilon=EPSILON, dtype=self.dtype, name=name)(x)
+        norm = nn.BatchNorm(momentum=MOMENTUM, epsilon=EPSILON, dtype=self.dtype, name=name)
+        x = norm(x, use_running_average=not self.training)
         return _activate(x if residual is None else x + residual, activation)
 
     def layer_norm(self, name, x):
@@ -72,10 +73,11 @@ class Flax(Layers):
 class Model(nn.Module):
     network: Network
     dtype: Any
+    training: bool = True
 
     @nn.compact
     def __call__(self, x):
-        return self.network(Flax(self.dtype), x)
+        return self.network(Flax(self.dtype, self.training), x)
 
 
 def apply(network, weights, statistics, images, dtype=None):

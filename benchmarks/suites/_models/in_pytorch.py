@@ -20,8 +20,8 @@ def _for_rank(name, x):
 
 
 class PyTorch(Layers):
-    def __init__(self, weights, statistics):
-        self.weights, self.statistics = weights, statistics
+    def __init__(self, weights, statistics, training=True):
+        self.weights, self.statistics, self.training = weights, statistics, training
 
     def conv(self, name, x, outputs, size, stride=1, *, depthwise=False, bias=False):
         groups = outputs if depthwise else 1
@@ -40,7 +40,7 @@ class PyTorch(Layers):
     def batch_norm(self, name, x, activation=None, residual=None):
         own, running = self.weights[name], self.statistics[name]
         arrays = running["mean"], running["var"], own["scale"], own["bias"]
-        x = functional.batch_norm(x, *arrays, training=True, momentum=1 - MOMENTUM, eps=EPSILON)
+        x = functional.batch_norm(x, *arrays, self.training, momentum=1 - MOMENTUM, eps=EPSILON)
         if residual is not None:
             x += residual
         return _activate(x, activation)

@@ -45,7 +45,7 @@ class Layers(ABC):
     def batch_norm(
         self, name: str, x: Any, activation: str | None = None, residual: Any = None
     ) -> Any:
-        """In training mode. The residual is added before the activation."""
+        """The residual is added before the activation."""
 
     @abstractmethod
     def layer_norm(self, name: str, x: Any) -> Any: ...

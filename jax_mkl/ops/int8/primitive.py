@@ -1,11 +1,24 @@
 """The convolution of bytes, with packed weights and exact int32 sums.
 
-    quantized_conv(x, w, *terms, [factors], [residual], geometry=, epilogue=, dtype=) -> [y]
+    quantized_conv(x, w, *terms, [factors], [tap_sums], [residual], geometry=, epilogue=, dtype=)
+        -> [y]
 
 The terms are those of ``Terms``, each with the instance axes of ``geometry`` in front. ``w`` and
 ``geometry`` come from ``groups.arranged``. ``x`` holds bytes, best ``uint8``, or float32. Only a
 float32 ``x`` has ``factors``, one for each of its channels, and may have ``finds_ranges=True``:
 ``rounding.py`` says how it becomes bytes.
+
+A caller that knows its packed weights can make the call faster in two ways. ``weights.py``
+computes both, and neither is checked at each call.
+
+``bounded_pairs=True``
+    Promises that in input channels 2k and 2k + 1 of a group, for each tap and output, the positive
+    weights sum to at most 128 and the negative ones to at least -128. Two products then fit 16
+    bits, which a processor without VNNI multiplies faster.
+``has_tap_sums=True``
+    Says that there is an operand ``tap_sums``. The kernel multiplies unsigned bytes, and makes up
+    for their zero point with these sums of the weights. Without them it takes a pass over the
+    weights at each call, unless the zero point is the least value of its dtype.
 """
 
 from collections.abc import Sequence
@@ -72,6 +85,11 @@ def _results(
     return [jax.ShapeDtypeStruct(shape, dtype)]
 
 
+def _without_tap_sums(rest: Sequence[Any], epilogue: Epilogue, has_tap_sums: bool) -> list[Any]:
+    end = len(rest) - epilogue.residual
+    return [*rest[: end - has_tap_sums], *rest[end:]]
+
+
 def _formula(
     x: jax.Array,
     w: jax.Array,
@@ -80,6 +98,7 @@ def _formula(
     epilogue: Epilogue,
     dtype: Any,
     finds_ranges: bool = False,
+    **_hints: bool,
 ) -> list[jax.Array]:
     spread, terms = partial(_spread, rank=x.ndim, geometry=geometry), _terms(rest)
     count, scale, zero_point = len(terms), spread(terms.x_scale), spread(terms.x_zero_point)
@@ -100,16 +119,21 @@ def _route(
     epilogue: Epilogue,
     dtype: Any,
     finds_ranges: bool = False,
+    bounded_pairs: bool = False,
+    has_tap_sums: bool = False,
 ) -> Route | Declined:
     if operands[0].dtype not in BYTES or is_plain(operands[1], geometry):
         return Declined("there is no kernel for this layer")
     call = CustomCall(
         "jax_mkl_quantized_conv",
         _results(*operands, geometry=geometry, dtype=dtype),
-        geometry.window.attributes() | epilogue.activation.attributes(),
+        geometry.window.attributes()
+        | epilogue.activation.attributes()
+        | {"bounded_pairs": bounded_pairs},
         batch_axes=geometry.instance_axes,
     )
-    return Route(call, call.kernel(*operands))
+    read = partial(_without_tap_sums, epilogue=epilogue, has_tap_sums=has_tap_sums)
+    return Route(lambda *arrays: call(*read(arrays)), call.kernel(*read(operands)))
 
 
 def _jvp(
@@ -134,7 +158,8 @@ def _jvp(
     terms = _terms(jax.lax.stop_gradient(rest))
     ones = jnp.ones_like(terms.w_scale), jnp.ones_like(terms.x_scale)
     bare = jnp.zeros_like(terms.bias), *ones, *terms[3:]
-    (sums,) = bind(x, w, *bare, epilogue=Epilogue(bias=True))
+    tap_sums = rest[len(terms) : len(rest) - epilogue.residual]
+    (sums,) = bind(x, w, *bare, *tap_sums, epilogue=Epilogue(bias=True))
     last = partial(finish, sums, geometry=geometry, epilogue=epilogue, dtype=dtype)
     y, dy = jvp_of(last, rest, tangents[2:])
     return [y], [dy]

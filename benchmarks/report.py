@@ -67,7 +67,7 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def _markdown_table(lines: Sequence[Sequence[str]]) -> str:
+def markdown_table(lines: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines = [lines[0], ["-" * width for width in widths], *lines[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
@@ -120,7 +120,7 @@ class Report:
         for row, by_peer in results.items():
             values = [figure(by_peer[p.name]) if p.name in by_peer else None for p in self.peers]
             lines.append([row, *("-" if value is None else _number(value) for value in values)])
-        return _markdown_table(lines)
+        return markdown_table(lines)
 
     def _time_table(self, results: Results) -> str:
         ours = self.suite.ours
@@ -142,7 +142,7 @@ class Report:
             means = [f"**{_number(c.geometric_mean)}x**" if c else "" for c in columns]
             worst = [f"{_number(c.worst)}x" if c else "" for c in columns]
             lines += [["**Geometric mean**", *means, ""], ["Worst row", *worst, ""]]
-        return _markdown_table(lines)
+        return markdown_table(lines)
 
     def as_json(self) -> dict[str, Any]:
         def run(allocator: str, results: Results) -> dict[str, Any]:

@@ -33,6 +33,11 @@ class Model(ABC):
     # The names of each input's free axes.
     free_axes: ClassVar[dict[str, tuple[str, ...]]] = {"images": ("batch",)}
 
+    @property
+    def stem(self) -> str:
+        """For the names of files."""
+        return self.title.lower().replace("/", "-")
+
     @abstractmethod
     def random_weights(self) -> Any: ...
 

@@ -1,0 +1,39 @@
+"""Call a function in a process of its own, which may be another interpreter's."""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def in_new_process(
+    function: Callable[..., Any], *arguments: Any, python: str = sys.executable
+) -> Any:
+    """`function(*arguments)`. All are pickled, so the function cannot be one of `__main__`."""
+    search_path = [os.environ.get("PYTHONPATH"), str(Path(__file__).parent.parent)]
+    finished = subprocess.run(
+        [python, "-m", "benchmarks.process"],
+        input=pickle.dumps((function, arguments)),
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))},
+    )
+    if finished.returncode:
+        log = finished.stderr.decode(errors="replace")[-4000:]
+        raise RuntimeError(f"{python} exited with status {finished.returncode}:\n{log}")
+    return pickle.loads(finished.stdout)
+
+
+def private_output() -> int:
+    """A copy of standard output. What libraries print goes to standard error instead."""
+    copy = os.dup(1)
+    os.dup2(2, 1)
+    return copy
+
+
+if __name__ == "__main__":
+    with os.fdopen(private_output(), "wb") as reply:
+        called, given = pickle.load(sys.stdin.buffer)
+        pickle.dump(called(*given), reply)

@@ -15,11 +15,15 @@ namespace jax_mkl::gemm {
 inline constexpr int64_t kStepBytes = 4;
 inline constexpr int64_t kLineColumns = kCacheLineBytes / kStepBytes;
 
-enum class Arithmetic { kFloat, kBFloat16Pairs, kBytes, kBytesWithVnni };
+// Bytes are unsigned in the left factor and signed in the right one. In bounded pairs, the products
+// of bytes 2k and 2k + 1 have a sum that fits 16 bits.
+enum class Arithmetic { kFloat, kBFloat16Pairs, kBytes, kBoundedBytePairs, kBytesWithVnni };
 
-inline Arithmetic ArithmeticOf(DType dtype, const Machine& machine) {
+inline Arithmetic ArithmeticOf(DType dtype, const Machine& machine, bool bounded_pairs) {
   if (!IsByte(dtype)) return Arithmetic::kFloat;
-  return machine.vnni ? Arithmetic::kBytesWithVnni : Arithmetic::kBytes;
+  if (machine.vnni) return Arithmetic::kBytesWithVnni;
+  return bounded_pairs && machine.isa != Isa::kBaseline ? Arithmetic::kBoundedBytePairs
+                                                        : Arithmetic::kBytes;
 }
 
 constexpr int MostVectors(Isa isa) { return RegistersOf(isa) / 8; }
@@ -27,10 +31,7 @@ constexpr int MostVectors(Isa isa) { return RegistersOf(isa) / 8; }
 // Each row of a tile takes an integer register, unless the rows are neighbours in memory.
 inline constexpr int kMostRows = 8, kMostTransposedRows = 12;
 
-constexpr int MostRows(Isa isa, int vectors, bool transposed = false,
-                       Arithmetic arithmetic = Arithmetic::kFloat) {
-  // Widened bytes take two registers for each factor, and keep the processor busy with fewer sums.
-  if (arithmetic == Arithmetic::kBytes) return 4;
+constexpr int MostRows(Isa isa, int vectors, bool transposed = false) {
   // Beside the sums there is one row of the panel, one broadcast value and one spare.
   const int fitting = (RegistersOf(isa) - vectors - 2) / vectors;
   return std::min(fitting / 2 * 2, transposed ? kMostTransposedRows : kMostRows);

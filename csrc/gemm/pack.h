@@ -25,7 +25,7 @@ struct Index {
   } outer, inner;
 };
 
-// A matrix inside an array of floats of any width.
+// A matrix inside an array of floats of any width, or of bytes.
 struct View {
   DType dtype;
   const void* array;
@@ -51,7 +51,8 @@ struct Scattering {
 
 template <Isa>
 struct PackLoops {
-  // Writes whole vectors, with zeros after the last column.
+  // Writes whole vectors, with zeros after the last column. Four rows of bytes make one step, and
+  // zeros fill the last. Their rows and columns have one digit each.
   static void Pack(const View& from, const Factor& to);
   // `from` has rows of whole vectors, `stride` floats apart.
   static void Unpack(const float* from, int64_t stride, const View& to);

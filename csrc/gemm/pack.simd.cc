@@ -102,6 +102,42 @@ void PackFrom(const T* from, const View view, const Factor to) {
   });
 }
 
+void PackSteps(const uint8_t* from, const View view, const Factor to) {
+  const int64_t rows = view.rows.size();
+  const auto [columns, column_stride] = view.columns.inner;
+  if (view.rows.contiguous() && rows % kStepBytes == 0 && column_stride % kStepBytes == 0 &&
+      reinterpret_cast<uintptr_t>(from) % kStepBytes == 0) {
+    // The steps are whole already, and move as floats do.
+    const View steps{
+        DType::kF32, from, 0, {rows / kStepBytes, 1}, {columns, column_stride / kStepBytes}};
+    return PackFrom(reinterpret_cast<const float*>(from), steps, to);
+  }
+  auto* line = static_cast<std::byte*>(const_cast<void*>(to.data));
+  const auto pack = [&](int64_t first, int64_t depth, const auto& load) JAX_MKL_INLINE_LAMBDA {
+    ForVectors(view.columns.size(), [&](int64_t column, int count) JAX_MKL_INLINE_LAMBDA {
+      U32 step{};
+      for (int i = 0; i < depth; ++i) {
+        step |= (U32)load(from + (first + i) * view.rows.inner.stride, column, count) << 8 * i;
+      }
+      StoreRaw<uint32_t>(line + to.ColumnOffset(column), step, kLanes);
+    });
+  };
+  const auto neighbours = [](const uint8_t* row, int64_t column, int count)
+                              JAX_MKL_INLINE_LAMBDA { return Load(row + column, count); };
+  const auto scattered = [&](const uint8_t* row, int64_t column, int count) JAX_MKL_INLINE_LAMBDA {
+    I32 picked{};
+    for (int j = 0; j < count; ++j) picked[j] = row[(column + j) * view.columns.inner.stride];
+    return picked;
+  };
+  for (int64_t row = 0; row < rows; row += kStepBytes, line += to.row_stride) {
+    if (view.columns.contiguous() && row + kStepBytes <= rows) {
+      pack(row, kStepBytes, neighbours);
+    } else {
+      pack(row, std::min(rows - row, kStepBytes), scattered);
+    }
+  }
+}
+
 template <class T>
 void UnpackTo(const float* from, int64_t stride, const View view, T* to) {
   if (view.columns.contiguous()) {
@@ -142,6 +178,9 @@ JAX_MKL_INLINE void AddFloats(const float* from, int64_t size, float* to) {
 
 template <Isa kTarget>
 void PackLoops<kTarget>::Pack(const View& from, const Factor& to) {
+  if (IsByte(from.dtype)) {
+    return PackSteps(static_cast<const uint8_t*>(from.array) + from.offset, from, to);
+  }
   WithFloatType(from.dtype, [&]<class T>(T) {
     PackFrom(static_cast<const T*>(from.array) + from.offset, from, to);
   });

@@ -19,11 +19,16 @@ JAX_MKL_INLINE T Read(uintptr_t address) {
 }
 
 // Each kind of arithmetic says how to read a step of either factor, and how to add their product.
-struct Floats {
-  static constexpr Arithmetic kArithmetic = Arithmetic::kFloat;
-  using Sum = F32;
-  static JAX_MKL_INLINE F32 A(uintptr_t from) { return Splat(Read<float>(from)); }
-  static JAX_MKL_INLINE F32 B(uintptr_t from) { return Read<F32>(from); }
+// It may take a step in several parts.
+template <class Number>
+struct WholeSteps {
+  static constexpr int kParts = 1;
+  using Sum = Vector<Number>;
+  static JAX_MKL_INLINE Sum A(uintptr_t from, int) { return Splat(Read<Number>(from)); }
+  static JAX_MKL_INLINE Sum B(uintptr_t from, int) { return Read<Sum>(from); }
+};
+
+struct Floats : WholeSteps<float> {
   static JAX_MKL_INLINE F32 Add(F32 sum, F32 a, F32 b) { return AddProduct(sum, a, b); }
 };
 
@@ -32,42 +37,39 @@ struct NarrowFloats : Floats {
   static JAX_MKL_INLINE F32 Add(F32 sum, F32 a, F32 b) { return sum + a * b; }
 };
 
-// Without VNNI, the instruction that multiplies bytes saturates. So they are widened to 16 bits.
-struct Bytes {
-  static constexpr Arithmetic kArithmetic = Arithmetic::kBytes;
+// Without VNNI, the instruction that multiplies bytes may saturate. So they are widened to 16 bits:
+// those of B in registers, and those of A beforehand, with the odd ones a plane after the even
+// ones.
+struct WidenedBytes {
+  static constexpr int kParts = 2;
+  static constexpr int64_t kMostSteps = 256, kPlaneSteps = kMostSteps + kLineColumns;
   using Sum = U32;
-  struct Halves {
-    I16 even, odd;
-  };
 
-  static JAX_MKL_INLINE Halves A(uintptr_t from) {
-    const U16 pairs = (U16)Splat(Read<uint32_t>(from));
-    return {(I16)(pairs & 0xff), (I16)(pairs >> 8)};
+  static JAX_MKL_INLINE I16 A(uintptr_t from, int odd) {
+    return (I16)Splat(Read<uint32_t>(from + odd * kPlaneSteps * kStepBytes));
   }
-  static JAX_MKL_INLINE Halves B(uintptr_t from) {
-    const U16 pairs = Read<U16>(from);
-    return {(I16)(pairs << 8) >> 8, (I16)pairs >> 8};
+  static JAX_MKL_INLINE I16 B(uintptr_t from, int odd) {
+    return (I16)(Read<U16>(from) << (odd ? 0 : 8)) >> 8;
   }
-  static JAX_MKL_INLINE U32 Add(U32 sum, Halves a, Halves b) {
-    return sum + (PairSums(a.even, b.even) + PairSums(a.odd, b.odd));
-  }
+  static JAX_MKL_INLINE U32 Add(U32 sum, I16 a, I16 b) { return AddPairSums(sum, a, b); }
 };
 
-#if JAX_MKL_ISA == 2
-struct BytesWithVnni {
-  static constexpr Arithmetic kArithmetic = Arithmetic::kBytesWithVnni;
-  using Sum = U32;
-  static JAX_MKL_INLINE U32 A(uintptr_t from) { return Splat(Read<uint32_t>(from)); }
-  static JAX_MKL_INLINE U32 B(uintptr_t from) { return Read<U32>(from); }
+#if JAX_MKL_ISA > 0
+struct BoundedBytePairs : WholeSteps<uint32_t> {
+  static JAX_MKL_INLINE U32 Add(U32 sum, U32 a, U32 b) { return AddBoundedByteProducts(sum, a, b); }
+};
+
+struct BytesWithVnni : WholeSteps<uint32_t> {
   static JAX_MKL_INLINE U32 Add(U32 sum, U32 a, U32 b) { return AddByteProducts(sum, a, b); }
 };
+#endif
 
+#if JAX_MKL_ISA == 2
 struct BFloat16Pairs : Floats {
   static JAX_MKL_INLINE F32 Add(F32 sum, F32 a, F32 b) { return AddPairProducts(sum, a, b); }
 };
 #else
 // No machine that runs this build asks for these.
-using BytesWithVnni = Bytes;
 using BFloat16Pairs = Floats;
 #endif
 
@@ -115,12 +117,19 @@ void Microkernel(const Product& product, int64_t row, int64_t column) {
     uintptr_t at = segment.a_offset + (kTransposed ? a_rows.start : 0);
     uintptr_t b = panel + segment.b_row * factor.row_stride;
     const auto step = [&]() JAX_MKL_INLINE_LAMBDA {
-      decltype(Kind::B(b)) line[kVectors];
+#pragma GCC unroll 2
+      for (int part = 0; part < Kind::kParts; ++part) {
+        decltype(Kind::B(b, part)) line[kVectors];
 #pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) line[v] = Kind::B(b + factor.ColumnOffset(v * kLanes));
-      ForSums<kRows, kVectors>([&](int r, int v) JAX_MKL_INLINE_LAMBDA {
-        sums[r][v] = Kind::Add(sums[r][v], Kind::A(at + a[r]), line[v]);
-      });
+        for (int v = 0; v < kVectors; ++v) {
+          line[v] = Kind::B(b + factor.ColumnOffset(v * kLanes), part);
+        }
+        ForSums<kRows, kVectors>([&](int r, int v) JAX_MKL_INLINE_LAMBDA {
+          sums[r][v] = Kind::Add(sums[r][v], Kind::A(at + a[r], part), line[v]);
+        });
+        // No register is free to hold B for the next part, so it is read again.
+        if constexpr (Kind::kParts > 1) asm("" : "+r"(b));
+      }
       at += a_step;
       b += factor.row_stride;
       // Keeps the compiler from giving each row and vector a pointer of its own to advance.
@@ -128,9 +137,7 @@ void Microkernel(const Product& product, int64_t row, int64_t column) {
     };
     int64_t left = segment.steps;
     // Whole tiles do nearly all the work, so only they are worth the code of an unrolled loop.
-    // Widened bytes have no registers to spare for one.
-    if constexpr (Kind::kArithmetic != Arithmetic::kBytes &&
-                  kRows == MostRows(kIsa, kVectors, kTransposed, Kind::kArithmetic)) {
+    if constexpr (kRows == MostRows(kIsa, kVectors, kTransposed)) {
       for (; left >= 4; left -= 4) {
         if ((wait -= 4 * kStepWork) < 0) [[unlikely]]
           wait += product.lookahead.Fetch();
@@ -173,7 +180,7 @@ void Microkernel(const Product& product, int64_t row, int64_t column) {
 
 template <class Kind, bool kTransposed, int kRows, int kVectors>
 constexpr auto MicrokernelUpTo() {
-  constexpr int kMost = MostRows(kIsa, kVectors, kTransposed, Kind::kArithmetic);
+  constexpr int kMost = MostRows(kIsa, kVectors, kTransposed);
   constexpr bool kNarrow = std::is_same_v<Kind, Floats> && kIsa == Isa::kAvx512 && kVectors == 1;
   return &Microkernel<std::conditional_t<kNarrow, NarrowFloats, Kind>, kTransposed,
                       std::min(kRows, kMost), kVectors>;
@@ -181,16 +188,21 @@ constexpr auto MicrokernelUpTo() {
 
 // With one or two rows, a panel has too few sums to hide the time that each addition takes. So
 // these tiles span several. Gives how many vectors they have covered.
-template <int kRows>
+template <class Kind, int kRows>
 int MultiplyFlatTiles(const Product& product, int vectors) {
   constexpr int kVectors = 8 / kRows;
   int first = 0;
   if constexpr (kVectors > kMostVectors) {
     for (; first + kVectors <= vectors; first += kVectors) {
-      Microkernel<Floats, false, kRows, kVectors>(product, 0, first * kLanes);
+      Microkernel<Kind, false, kRows, kVectors>(product, 0, first * kLanes);
     }
   }
   return first;
+}
+
+// Two short tiles take less time than a whole one and a remnant.
+JAX_MKL_INLINE int64_t NextRows(int64_t left, int64_t most) {
+  return left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
 }
 
 // The rows of A stay in the first-level cache while the panels of B pass them.
@@ -203,22 +215,62 @@ void MultiplyTiles(const Product& product) {
 
   const int vectors = static_cast<int>(CeilDiv(product.columns, kLanes));
   int start = 0;
-  if constexpr (std::is_same_v<Kind, Floats> && !kTransposed) {
-    if (product.rows == 1) start = MultiplyFlatTiles<1>(product, vectors);
-    if (product.rows == 2) start = MultiplyFlatTiles<2>(product, vectors);
+  if constexpr (Kind::kParts == 1 && !kTransposed) {
+    if (product.rows == 1) start = MultiplyFlatTiles<Kind, 1>(product, vectors);
+    if (product.rows == 2) start = MultiplyFlatTiles<Kind, 2>(product, vectors);
     if (start == vectors) return;
   }
   const int panels = (vectors - start + kMostVectors - 1) / kMostVectors;
   const int width = (vectors - start + panels - 1) / panels;
-  const int most = MostRows(kIsa, width, kTransposed, Kind::kArithmetic);
+  const int most = MostRows(kIsa, width, kTransposed);
   for (int64_t row = 0, rows; row < product.rows; row += rows) {
-    // Two short tiles take less time than a whole one and a remnant.
-    const int64_t left = product.rows - row;
-    rows = left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
+    rows = NextRows(product.rows - row, most);
     for (int first = start; first < vectors; first += width) {
       const int count = std::min(width, vectors - first);
       kMicrokernels[(rows - 1) * kMostVectors + count - 1](product, row, first * kLanes);
     }
+  }
+}
+
+// Widens as much of a tile's rows as stays in the first-level cache, for all panels of B to pass.
+void MultiplyWidenedBytes(const Product& product) {
+  constexpr int kRows = MostRows(kIsa, kMostVectors);
+  constexpr int64_t kMostSteps = WidenedBytes::kMostSteps;
+  alignas(kCacheLineBytes) uint32_t wide[kRows][2][WidenedBytes::kPlaneSteps];
+  std::array<Segment, 32> held;
+  Product tile = product;
+  tile.a = {wide, sizeof(wide[0])};
+  for (int64_t row = 0; row < product.rows; row += tile.rows) {
+    const TileRows a(product.a, row), c(product.c, row);
+    tile.rows = NextRows(product.rows - row, kRows);
+    tile.c = {reinterpret_cast<void*>(c.start), product.c.stride, c.indices};
+    tile.accumulates = product.accumulates;
+    tile.addend = product.addend;
+    size_t count = 0;
+    int64_t filled = 0;
+    const auto multiply = [&] {
+      tile.segments = {held.data(), count};
+      MultiplyTiles<WidenedBytes, false>(tile);
+      tile.accumulates = true;
+      tile.addend = nullptr;
+      count = filled = 0;
+    };
+    for (const Segment& segment : product.segments) {
+      for (int64_t done = 0, steps; done < segment.steps; done += steps, filled += steps) {
+        if (filled == kMostSteps || count == held.size()) multiply();
+        steps = std::min(segment.steps - done, kMostSteps - filled);
+        held[count++] = {filled * kStepBytes, segment.b_row + done, steps};
+        for (int r = 0; r < tile.rows; ++r) {
+          const uintptr_t from = a[r] + segment.a_offset + done * kStepBytes;
+          ForVectors(steps, [&](int64_t at, int some) JAX_MKL_INLINE_LAMBDA {
+            const U32 bytes = LoadRaw<uint32_t>(reinterpret_cast<const uint32_t*>(from) + at, some);
+            StoreRaw<uint32_t>(&wide[r][0][filled + at], bytes & 0x00ff00ff, kLanes);
+            StoreRaw<uint32_t>(&wide[r][1][filled + at], (U32)((U16)bytes >> 8), kLanes);
+          });
+        }
+      }
+    }
+    multiply();
   }
 }
 
@@ -231,8 +283,15 @@ void TileLoops<kTarget>::Multiply(const Product& product) {
   }
   if (product.transposed_step) return MultiplyTiles<Floats, true>(product);
   if (product.arithmetic == Arithmetic::kFloat) return MultiplyTiles<Floats, false>(product);
-  if (product.arithmetic == Arithmetic::kBytes) return MultiplyTiles<Bytes, false>(product);
-  MultiplyTiles<BytesWithVnni, false>(product);
+#if JAX_MKL_ISA > 0
+  if (product.arithmetic == Arithmetic::kBytesWithVnni) {
+    return MultiplyTiles<BytesWithVnni, false>(product);
+  }
+  if (product.arithmetic == Arithmetic::kBoundedBytePairs) {
+    return MultiplyTiles<BoundedBytePairs, false>(product);
+  }
+#endif
+  MultiplyWidenedBytes(product);
 }
 
 template struct TileLoops<kIsa>;

@@ -28,7 +28,8 @@ struct Features {
 
 constexpr Features FeaturesOf(int isa) {
   return {Extends(isa, dnnl_cpu_isa_avx2), Extends(isa, dnnl_cpu_isa_avx512_core),
-          Extends(isa, dnnl_cpu_isa_avx512_core_vnni), Extends(isa, dnnl_cpu_isa_avx512_core_bf16),
+          Extends(isa, dnnl_cpu_isa_avx512_core_vnni) || Extends(isa, dnnl_cpu_isa_avx2_vnni),
+          Extends(isa, dnnl_cpu_isa_avx512_core_bf16),
           // AVX10.2 with AMX has AMX's float16, but not its bit.
           Extends(isa, dnnl_cpu_isa_avx512_core_amx_fp16) || Extends(isa, kAvx10WithAmx),
           Extends(isa, dnnl_cpu_isa_avx512_core_amx) || Extends(isa, kAvx10WithAmx)};
@@ -44,8 +45,8 @@ constexpr KnownIsa kKnownIsas[] = {
     {dnnl_cpu_isa_sse41, "SSE41", {0, 0, 0, 0, 0, 0}},
     {dnnl_cpu_isa_avx, "AVX", {0, 0, 0, 0, 0, 0}},
     {dnnl_cpu_isa_avx2, "AVX2", {1, 0, 0, 0, 0, 0}},
-    {dnnl_cpu_isa_avx2_vnni, "AVX2_VNNI", {1, 0, 0, 0, 0, 0}},
-    {dnnl_cpu_isa_avx2_vnni_2, "AVX2_VNNI_2", {1, 0, 0, 0, 0, 0}},
+    {dnnl_cpu_isa_avx2_vnni, "AVX2_VNNI", {1, 0, 1, 0, 0, 0}},
+    {dnnl_cpu_isa_avx2_vnni_2, "AVX2_VNNI_2", {1, 0, 1, 0, 0, 0}},
     {dnnl_cpu_isa_avx512_core, "AVX512_CORE", {1, 1, 0, 0, 0, 0}},
     {dnnl_cpu_isa_avx512_core_vnni, "AVX512_CORE_VNNI", {1, 1, 1, 0, 0, 0}},
     {dnnl_cpu_isa_avx512_core_bf16, "AVX512_CORE_BF16", {1, 1, 1, 1, 0, 0}},
@@ -87,7 +88,8 @@ Machine ReadMachine() {
     l1 = int64_t{first} << 10;
     l2 = int64_t{second} << 10;
   }
-  return {IsaWith(here), l1, l2, here.vnni, here.bfloat16, here.float16, here.amx};
+  const Isa isa = IsaWith(here);
+  return {isa, l1, l2, here.vnni && isa != Isa::kBaseline, here.bfloat16, here.float16, here.amx};
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ inline constexpr int64_t kCacheLineBytes = 64;
 struct Machine {
   Isa isa;
   int64_t l1_bytes, l2_bytes;  // The data caches of one core.
-  bool vnni = false;           // AVX-512's dot products of bytes.
+  bool vnni = false;           // Dot products of bytes, in vectors as wide as the `isa` has.
   bool bfloat16 = false, float16 = false;
   bool amx = false;  // Only oneDNN's kernels use it.
 

@@ -24,6 +24,7 @@
 namespace jax_mkl::simd {
 namespace {
 
+using native::AddPairSums;
 using native::AddProduct;
 using native::Any;
 using native::FromFloat16;

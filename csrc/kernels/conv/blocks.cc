@@ -4,6 +4,12 @@ namespace jax_mkl::conv {
 
 using gemm::kLineColumns, gemm::kStepBytes;
 
+namespace {
+
+bool HasPlainBytes(const Problem& p) { return IsByte(p.dtype) && !p.packed; }
+
+}  // namespace
+
 Blocks::Blocks(const Problem& p, int64_t size, const Pieces& columns, int64_t tap_multiple)
     : columns(columns) {
   const int64_t depth = std::max(size / RoundUp(columns[0].size(), kLineColumns), kLineColumns);
@@ -34,9 +40,12 @@ std::vector<int64_t> Blocks::Weights(int lanes, int64_t stride) const {
 
 gemm::View ViewOf(const Problem& p, const void* filter, const Block& block) {
   const FilterStrides& s = p.filter;
-  const gemm::Index rows(block.taps.size(), s.tap, block.steps.size(), s.input);
-  const int64_t first = s.origin + block.groups.begin * s.group + block.taps.begin * s.tap +
-                        block.steps.begin * s.input;
+  const Range depth = HasPlainBytes(p)
+                          ? Range{4 * block.steps.begin, std::min(4 * block.steps.end, p.inputs)}
+                          : block.steps;
+  const gemm::Index rows(block.taps.size(), s.tap, depth.size(), s.input);
+  const int64_t first =
+      s.origin + block.groups.begin * s.group + block.taps.begin * s.tap + depth.begin * s.input;
   if (s.folded) {
     return {p.dtype, filter, first + block.columns.begin / s.folded * s.folded_tap, rows,
             gemm::Index(block.columns.size() / s.folded, s.folded_tap, s.folded, s.output)};
@@ -72,7 +81,14 @@ Panels PackedBlock::At(const float* room) const {
 Panels PackedBlock::Pack(const Problem& p, const void* filter, float* room) const {
   const Panels panels = At(room);
   for (int64_t index = 0; index < block.groups.size(); ++index) {
-    gemm::Pack(ViewOf(p, filter, block.Group(block.groups.begin + index)), panels.OfGroup(index));
+    Block part = block.Group(block.groups.begin + index);
+    gemm::Factor to = panels.OfGroup(index);
+    // A step of bytes must not straddle two taps.
+    for (const Range taps : Pieces(block.taps, HasPlainBytes(p) ? 1 : block.taps.size())) {
+      part.taps = taps;
+      gemm::Pack(ViewOf(p, filter, part), to);
+      to.data = Advance(to.data, panels.tap_rows * to.row_stride);
+    }
   }
   return panels;
 }

@@ -22,24 +22,9 @@ bool WantsPaddedRows(const Problem& p) {
   return classes >= 8 && 32 * classes > length && (length > 128 || p.pixels() < 4 * length);
 }
 
-// What makes up for bytes that stand for zero without being 0: minus their own product.
-const void* ZeroOffsets(const gemm::Product& product, uint8_t zero, std::vector<uint32_t>& room) {
-  std::vector<gemm::Segment> segments(product.segments.begin(), product.segments.end());
-  int64_t longest = 0;
-  for (gemm::Segment& segment : segments) {
-    segment.a_offset = 0;
-    longest = std::max(longest, segment.steps);
-  }
-  room.assign(product.columns + longest, zero * 0x01010101u);
-  gemm::Product zeros = product;
-  zeros.rows = 1;
-  zeros.a = {room.data() + product.columns, 0};
-  zeros.segments = segments;
-  zeros.c = {room.data(), 0};
-  zeros.accumulates = false;
-  gemm::Multiply(zeros);
-  for (uint32_t& sum : std::span(room.data(), product.columns)) sum = -sum;
-  return room.data();
+const char* SuffixOf(gemm::Arithmetic arithmetic) {
+  if (arithmetic == gemm::Arithmetic::kBytesWithVnni) return "_vnni";
+  return arithmetic == gemm::Arithmetic::kBoundedBytePairs ? "_pairs" : "";
 }
 
 }  // namespace
@@ -47,7 +32,7 @@ const void* ZeroOffsets(const gemm::Product& product, uint8_t zero, std::vector<
 Direct::Direct(const Problem& given, const Machine& machine, int threads)
     : p_(WantsPaddedRows(given) ? WithPaddedRows(given) : given),
       windows_(p_),
-      arithmetic_(gemm::ArithmeticOf(p_.dtype, machine)),
+      arithmetic_(gemm::ArithmeticOf(p_.dtype, machine, p_.bounded_pairs)),
       streams_filter_(p_.pixels() < kFewPixels),
       packs_(!IsReadable(p_, machine) || (!p_.packed && p_.pixels() >= kFewestToPack)) {
   const gemm::Blocking blocking(machine);
@@ -62,7 +47,8 @@ Direct::Direct(const Problem& given, const Machine& machine, int threads)
   const int64_t classes = windows_.classes();
   const int64_t fitting = (classes > 1 ? blocking.stream_size : blocking.l1_size) / per_pixel;
   stretch_ = RoundUp(std::min(std::max(fitting, 12 * classes), kPassPixels), kRowMultiple);
-  in_result_ = p_.dtype == DType::kF32 && !p_.block && !p_.filter.folded && !chunked;
+  in_result_ =
+      p_.integer() || (p_.dtype == DType::kF32 && !p_.block && !p_.filter.folded && !chunked);
   stride_ = in_result_ ? p_.output_channels() : gemm::SkewedStride(columns);
 
   outline_.runs_tally = true;
@@ -79,7 +65,7 @@ Direct::Direct(const Problem& given, const Machine& machine, int threads)
   const int64_t least = chunked ? kPassPixels : std::max(stretch_, kFewPixels / 2);
   outline_.schedule = {weights, p_.pixels(), threads, 1.0 * least * weights[0]};
   const char* kind = p_.packed ? "packed" : p_.pointwise() ? "pointwise" : "indirect";
-  outline_.name = OwnName(kind, machine) + (IsByte(p_.dtype) && machine.vnni ? "_vnni" : "");
+  outline_.name = OwnName(kind, machine) + SuffixOf(arithmetic_);
   outline_.l2_floats = size + 2 * std::min(fitting, stretch_) * per_pixel;
   outline_.cycles = Cycles(machine);
 }
@@ -180,7 +166,6 @@ void Direct::Multiply(Task& task, Range pixels, const Block& block, const Panels
   const void* source =
       source_.Read(task.buffers, pixels, block.Inputs(p_), task.scratch, task.worker);
   const void* bias = in_result_ ? task.buffers.bias : nullptr;
-  std::vector<uint32_t> offsets;
   windows_.Sort(pixels, task.sorted);
   for (const Windows::Class& some : task.sorted.classes) {
     windows_.FindSegments(some, block, panels.tap_rows, task.segments);
@@ -198,13 +183,16 @@ void Direct::Multiply(Task& task, Range pixels, const Block& block, const Panels
           !block.begins()};
       product.arithmetic = arithmetic_;
       if (bias) product.addend = Advance(bias, block.Group(group).Outputs(p_).begin * kStepBytes);
-      if (task.buffers.zero) product.addend = ZeroOffsets(product, task.buffers.zero, offsets);
+      if (task.buffers.zero) {
+        product.addend = task.offsets.For(product, p_, task.buffers, block, panels, group);
+      }
       gemm::Multiply(product);
     }
   }
 }
 
 void Direct::Finish(Task& task, Range pixels, const Block& finished, const float* sums) const {
+  if (p_.integer()) return;
   gemm::Epilogue epilogue = EpilogueOf(p_, task.buffers);
   if (in_result_) epilogue.bias = nullptr;
   if (in_result_ && epilogue.trivial()) return;

@@ -4,6 +4,7 @@
 
 #include "kernels/conv/source.h"
 #include "kernels/conv/windows.h"
+#include "kernels/conv/zero_offsets.h"
 
 namespace jax_mkl::conv {
 
@@ -21,6 +22,7 @@ class Direct : public Kernel {
     norm::Tally::Part* tally = nullptr;
     Windows::Sorted sorted = {};
     std::vector<gemm::Segment> segments = {};
+    ZeroOffsets offsets = {};
     gemm::Lookahead lookahead = {};
   };
 

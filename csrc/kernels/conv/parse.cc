@@ -1,6 +1,9 @@
 #include "kernels/conv/parse.h"
 
+#include <vector>
+
 #include "gemm/blocking.h"
+#include "kernels/conv/windows.h"
 #include "runtime/errors.h"
 
 namespace jax_mkl::conv {
@@ -16,7 +19,8 @@ constexpr int64_t kLongestAxis = int64_t{1} << 56;
 // ignore.
 constexpr int64_t kWinogradWhereItFits = 3, kWinogradWhereFaster = 4;
 
-// The operands of a packed call. One in float32 has the first three. A residual may follow.
+// The operands of a packed call. One in float32 has the first three. The sums of the weights
+// and a residual may follow.
 enum Operand {
   kX,
   kW,
@@ -31,6 +35,11 @@ enum Operand {
 };
 
 bool Equal(Dims first, Dims second) { return std::ranges::equal(first, second); }
+
+// Stored programs may be older than the attribute.
+bool OptionalFlag(const Call& call, std::string_view name) {
+  return std::ranges::count(call.attributes, name, &Attribute::name) > 0 && call.Flag(name);
+}
 
 Dims ParseWindow(const Call& call) {
   const int64_t rank = std::ssize(call.Ints("window"));
@@ -101,6 +110,10 @@ void CheckPackedTypes(const Call& call, const Problem& problem, bool quantized) 
   Require(quantized ? IsByte(x.dtype) && w.dtype == DType::kI8
                     : x.dtype == DType::kF32 && w.dtype == DType::kF32,
           "there is no kernel for an input ", x, " and weights ", w);
+  if (quantized && problem.integer()) {
+    return Require(!problem.has_residual && !problem.activation,
+                   "a result of int32 takes no residual and no activation");
+  }
   Require(is_value(problem.result_dtype) && is_value(problem.residual_dtype),
           "there is no kernel for a result of ", problem.result_dtype, " and a residual of ",
           problem.residual_dtype);
@@ -117,6 +130,23 @@ void CheckPackedTerms(const Call& call, int64_t end, Dims instances) {
                 Equal(term.dims, index <= kWScale ? bias.dims : instances),
             "operand ", index, " cannot be ", term, " with a bias ", bias);
   }
+}
+
+void CheckFloatTypes(const Call& call) {
+  const Array& source = call.Operand(0);
+  Require(IsFloat(source.dtype), "expected float32, bfloat16 or float16, got ", source);
+  for (const auto arrays : {call.operands, call.results}) {
+    for (const Array& array : arrays) {
+      Require(array.dtype == source.dtype, "dtypes differ: ", source, " and ", array);
+    }
+  }
+}
+
+void CheckTapSums(const Array& sums, const Array& bias, Dims window) {
+  std::vector<int64_t> dims(bias.dims.begin(), bias.dims.end());
+  dims.insert(dims.end() - 1, Product(window));
+  Require(sums.dtype == DType::kI32 && Equal(sums.dims, dims), "the sums of the weights ", sums,
+          " do not fit the window and the bias ", bias);
 }
 
 Problem ParsePlain(const Call& call, Direction direction) {
@@ -139,11 +169,14 @@ Problem ParsePlain(const Call& call, Direction direction) {
 
   const Array &source = call.Operand(0), &factor = call.Operand(1), &result = call.Result(0);
   problem.dtype = problem.result_dtype = problem.residual_dtype = source.dtype;
-  Require(IsFloat(problem.dtype), "expected float32, bfloat16 or float16, got ", source);
-  for (const auto arrays : {call.operands, call.results}) {
-    for (const Array& array : arrays) {
-      Require(array.dtype == problem.dtype, "dtypes differ: ", source, " and ", array);
-    }
+  if (IsByte(source.dtype) && !filter_grad) {
+    Require(factor.dtype == DType::kI8 && result.dtype == DType::kI32 &&
+                call.operands.size() == 2 && !problem.activation,
+            "bytes take int8 weights and no epilogue, and give int32, got ", factor, " and ",
+            result);
+    problem.result_dtype = DType::kI32;
+  } else {
+    CheckFloatTypes(call);
   }
   const Array& x = direction == Direction::kInputGrad ? result : source;
   const Array& y = filter_grad ? factor : problem.forward() ? result : source;
@@ -171,6 +204,10 @@ Problem ParsePlain(const Call& call, Direction direction) {
   Require(!problem.has_residual || call.operands.back().SameShape(result), "the residual ",
           call.operands.back(), " does not have the shape of ", result);
   problem.axes = ParseAxes(call, x, y, window);
+  for (const Axis& axis : problem.axes) {
+    Require(!problem.integer() || problem.forward() || axis.stride <= kLongestSpread,
+            "a transposed convolution of bytes takes strides up to ", kLongestSpread);
+  }
   return Completed(problem, call, written);
 }
 
@@ -180,9 +217,11 @@ Problem ParsePlain(const Call& call, Direction direction) {
 Problem ParsePacked(const Call& call, bool quantized) {
   Problem problem{};
   const int64_t required = 1 + (quantized ? kResidualZero : kBias);
-  problem.packed = problem.has_bias = true;
-  problem.has_residual = std::ssize(call.operands) > required;
-  call.RequireCounts(required + problem.has_residual, 1);
+  problem.packed = true;
+  problem.bounded_pairs = quantized && OptionalFlag(call, "bounded_pairs");
+  problem.has_tap_sums = quantized && OptionalFlag(call, "tap_sums");
+  problem.has_residual = std::ssize(call.operands) > required + problem.has_tap_sums;
+  call.RequireCounts(required + problem.has_tap_sums + problem.has_residual, 1);
   const Array &x = call.Operand(kX), &w = call.Operand(kW), &y = call.Result(0);
   const Array& residual = problem.has_residual ? call.operands.back() : y;
   const int64_t block = problem.block = quantized ? 0 : call.Int("block", 0, kLineColumns);
@@ -190,6 +229,7 @@ Problem ParsePacked(const Call& call, bool quantized) {
   problem.dtype = x.dtype;
   problem.result_dtype = y.dtype;
   problem.residual_dtype = residual.dtype;
+  problem.has_bias = !problem.integer();
   problem.activation = ParseActivation(call);
   CheckPackedTypes(call, problem, quantized);
   Require(residual.SameShape(y), "the residual ", residual, " does not have the shape of ", y);
@@ -198,6 +238,7 @@ Problem ParsePacked(const Call& call, bool quantized) {
   const int64_t rank = std::ssize(window), leading_axes = x.rank() - rank - 1 - (block > 0);
   CheckPackedTerms(call, required,
                    ParseLeadingAxes(x, w, y, w.rank() - rank - 5, leading_axes, problem));
+  if (problem.has_tap_sums) CheckTapSums(call.Operand(required), call.Operand(kBias), window);
 
   const Dims filter = w.dims.last(rank + 5);
   const int64_t outputs = call.Operand(kBias).dims.back(), steps = filter[rank + 2];
@@ -246,6 +287,12 @@ Buffers BuffersOf(const Call& call, const Problem& problem, int64_t instance) {
                   of(call.results[0]),
                   problem.has_bias && problem.filter_grad() ? of(call.results[1]) : nullptr};
   if (!IsByte(problem.dtype)) return buffers;
+  buffers.zero = 128 * (problem.dtype == DType::kI8);
+  // Plain weights come with no terms.
+  if (call.operands.size() == 2) return buffers;
+  if (problem.has_tap_sums) {
+    buffers.tap_sums = static_cast<int32_t*>(of(call.operands.rbegin()[problem.has_residual]));
+  }
 
   const auto scales = [&](Operand index) { return static_cast<float*>(of(call.operands[index])); };
   const auto zero_point = [&](Operand index, DType dtype) {
@@ -259,7 +306,7 @@ Buffers BuffersOf(const Call& call, const Problem& problem, int64_t instance) {
                           *scales(kYScale),
                           zero_point(kResidualZero, problem.residual_dtype),
                           zero_point(kYZero, problem.result_dtype)};
-  buffers.zero = zero_point(kXZero, problem.dtype) + 128 * (problem.dtype == DType::kI8);
+  buffers.zero += zero_point(kXZero, problem.dtype);
   return buffers;
 }
 

@@ -65,6 +65,7 @@ bool HasFewSums(const Problem& p, const Machine& machine) {
 
 Planned PlanOwnKernel(const Problem& problem, const Machine& machine, int threads) {
   const Problem p = problem.AsForward();
+  if (IsByte(p.dtype)) return PlanDirect(p, machine, threads);
   const bool grad = p.filter_grad();
   const std::pair<Preference, decltype(&PlanDirect)> planners[] = {
       {kPreferDirect, grad ? PlanFilterGrad : PlanDirect},
@@ -92,7 +93,7 @@ Planned PlanKernel(const Problem& p, const Machine& machine, const Threads& thre
     if (!kernel && wanted) kernel = PlanWinograd(p.AsForward(), machine, threads.count());
   };
   const auto ask_onednn = [&](bool wanted) {
-    const bool can = &machine == &ThisMachine() && !p.packed && p.inputs > 0;
+    const bool can = &machine == &ThisMachine() && !p.packed && IsFloat(p.dtype) && p.inputs > 0;
     if (!kernel && wanted && can) kernel = PlanOneDnn(p, threads);
   };
   const bool free = p.preference == Preference::kNone;

@@ -55,6 +55,8 @@ struct Problem {
   FilterStrides filter;
   bool filter_first = false;  // (out, in, *window) in place of (*window, in, out).
   bool packed = false;
+  // What the caller knows of weights that are bytes, as ops/int8/primitive.py describes it.
+  bool bounded_pairs = false, has_tap_sums = false;
   int64_t block = 0;      // If set, an image is blocks of this many channels, each channels-last.
   bool has_bias = false;  // Added to the result or, with the filter's gradient, a second result.
   bool has_residual = false;
@@ -71,6 +73,8 @@ struct Problem {
   }
   bool forward() const { return direction == Direction::kForward; }
   bool filter_grad() const { return direction == Direction::kFilterGrad; }
+  // Whether the result is the bare sums of products of bytes.
+  bool integer() const { return result_dtype == DType::kI32; }
   bool pointwise() const { return std::ranges::all_of(axes, &Axis::pointwise); }
   // Whether the channels of a row's taps follow each other in the input.
   bool joins_taps() const { return groups == 1 && axes[2].dilation == 1; }
@@ -108,7 +112,8 @@ struct Buffers {
   void* result = nullptr;
   void* bias_grad = nullptr;
   gemm::Quantization quantization = {};
-  uint8_t zero = 0;  // The unsigned byte that stands for zero in the source.
+  uint8_t zero = 0;                   // The unsigned byte that stands for zero in the source.
+  const int32_t* tap_sums = nullptr;  // Of the weights: for each tap, a row of all output channels.
   // Only for a kernel whose outline says that it runs them. A prologue stands in for its array.
   const norm::Prologue* source_prologue = nullptr;
   const norm::Prologue* factor_prologue = nullptr;

@@ -109,6 +109,8 @@ JAX_MKL_INLINE U32 PairSums(I16 x, I16 w) {
 // For a running sum, which should keep its register through a long loop.
 JAX_MKL_INLINE F32 AddProduct(F32 sum, F32 a, F32 b) { return sum + a * b; }
 
+JAX_MKL_INLINE U32 AddPairSums(U32 sum, I16 x, I16 w) { return sum + PairSums(x, w); }
+
 JAX_MKL_INLINE F32 AddWhere(I32 mask, F32 sum, F32 term) { return sum + (F32)(mask & (I32)term); }
 
 // Adds `term` in the lanes whose byte equals `value`.

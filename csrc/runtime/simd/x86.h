@@ -18,6 +18,12 @@ JAX_MKL_INLINE F32 AddProduct(F32 sum, F32 a, F32 b) {
   return sum;
 }
 
+JAX_MKL_INLINE U32 AddPairSums(U32 sum, I16 x, I16 w) {
+  U32 pairs;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(x), "v"(w));
+  return sum;
+}
+
 constexpr bool kCanStream = true;
 JAX_MKL_INLINE void FinishStreaming() { _mm_sfence(); }
 
@@ -177,15 +183,36 @@ JAX_MKL_INLINE F32 AddWhereEqual(Vector<uint8_t> bytes, uint8_t value, F32 sum, 
 
 }  // namespace native
 
-#if JAX_MKL_ISA == 2
 // Adds to each lane the four products of its unsigned bytes in `x` and its signed bytes in `w`.
 // Only for a machine with `vnni`. Not an intrinsic, since the rest must run on those without.
 JAX_MKL_INLINE U32 AddByteProducts(U32 sum, U32 x, U32 w) {
+#if JAX_MKL_ISA == 2
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+#else
+  // Without the prefix, the assembler takes AVX-512's encoding.
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(x), "x"(w));
+#endif
   return sum;
 }
 
-// Likewise for the two products of each lane's bfloat16 values, on a machine with `bfloat16`.
+// The same on any machine, if the first two products of each lane sum to what fits 16 bits, and
+// the last two as well. Otherwise it saturates.
+JAX_MKL_INLINE U32 AddBoundedByteProducts(U32 sum, U32 x, U32 w) {
+  static constexpr I16 kOnes = I16{} + 1;
+  U32 pairs;
+  asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+      : "+v"(sum), "=&v"(pairs)
+#if JAX_MKL_ISA == 2
+      : "v"(x), "v"(w), "v"(kOnes));
+#else
+      // A whole tile leaves no register for them.
+      : "v"(x), "v"(w), "m"(kOnes));
+#endif
+  return sum;
+}
+
+#if JAX_MKL_ISA == 2
+// Adds the two products of each lane's bfloat16 values, on a machine with `bfloat16`.
 JAX_MKL_INLINE F32 AddPairProducts(F32 sum, F32 a, F32 b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;

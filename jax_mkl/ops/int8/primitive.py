@@ -8,6 +8,9 @@ The terms are those of ``Terms``, each with the instance axes of ``geometry`` in
 float32 ``x`` has ``factors``, one for each of its channels, and may have ``finds_ranges=True``:
 ``rounding.py`` says how it becomes bytes.
 
+With ``dtype=int32`` the result is the sums themselves. Of the terms only ``x_zero_point`` is then
+read, and there is no residual or activation.
+
 A caller that knows its packed weights can make the call faster in two ways. ``weights.py``
 computes both, and neither is checked at each call.
 
@@ -85,11 +88,6 @@ def _results(
     return [jax.ShapeDtypeStruct(shape, dtype)]
 
 
-def _without_tap_sums(rest: Sequence[Any], epilogue: Epilogue, has_tap_sums: bool) -> list[Any]:
-    end = len(rest) - epilogue.residual
-    return [*rest[: end - has_tap_sums], *rest[end:]]
-
-
 def _formula(
     x: jax.Array,
     w: jax.Array,
@@ -109,6 +107,8 @@ def _formula(
         w = packed.unpack(w, x.shape[-1] // geometry.groups, terms.bias.shape[-1], geometry)
     factors = centered(x, zero_point), w.astype(jnp.int32)
     (sums,) = formulas.forward(*factors, geometry=geometry, epilogue=Epilogue())
+    if dtype == jnp.int32:
+        return [sums]
     last = partial(finish, geometry=geometry, epilogue=epilogue, dtype=dtype)
     return [last(sums.astype(jnp.float32), *terms._replace(x_scale=scale), *rest[count:])]
 
@@ -129,11 +129,10 @@ def _route(
         _results(*operands, geometry=geometry, dtype=dtype),
         geometry.window.attributes()
         | epilogue.activation.attributes()
-        | {"bounded_pairs": bounded_pairs},
+        | {"bounded_pairs": bounded_pairs, "tap_sums": has_tap_sums},
         batch_axes=geometry.instance_axes,
     )
-    read = partial(_without_tap_sums, epilogue=epilogue, has_tap_sums=has_tap_sums)
-    return Route(lambda *arrays: call(*read(arrays)), call.kernel(*read(operands)))
+    return Route(call, call.kernel(*operands))
 
 
 def _jvp(
@@ -148,7 +147,7 @@ def _jvp(
 ) -> tuple[list[Any], list[Any]]:
     """Only a float32 result has a derivative: for the bias, the scales and a float residual."""
     bind = partial(quantized_conv, geometry=geometry, dtype=dtype, backend=backend, **options)
-    if dtype in BYTES:
+    if dtype != jnp.float32:
         (y,) = bind(*primals, epilogue=epilogue)
         return [y], [zero_tangent(y)]
     x, w, *rest = primals

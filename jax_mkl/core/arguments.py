@@ -55,6 +55,23 @@ def broadcastable(op: str, name: str, value: Any, shape: Sequence[int], reason: 
     return array
 
 
+def parse_lengths(op: str, name: str, value: Any) -> jax.Array:
+    """The lengths of sequences, as int32. They are clipped to be from 0 to ``LARGEST``."""
+    if not isinstance(value, jax.Array) and (is_sequence(value) or np.isscalar(value)):
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        try:
+            value = (jnp if is_traced else np).asarray(value)
+        except (TypeError, ValueError, OverflowError):
+            raise TypeError(f"{op}: {name} must be made of integers, got {value!r}") from None
+    if isinstance(value, np.ndarray) and (value.dtype.kind in "iu" or not value.size):
+        # JAX would keep only the low 32 bits.
+        return jnp.asarray(np.clip(value.astype(np.float64), 0, LARGEST).astype(np.int32))
+    lengths = real_array(op, name, value)
+    if not jnp.issubdtype(lengths.dtype, jnp.integer):
+        raise TypeError(f"{op}: {name} must be made of integers, got {lengths.dtype}")
+    return lengths.clip(0, min(LARGEST, jnp.iinfo(lengths.dtype).max)).astype(jnp.int32)
+
+
 def float_dtype(dtype: Any) -> np.dtype:
     """For integers and booleans, the float type that ``jnp.mean`` would give."""
     if jnp.issubdtype(dtype, jnp.floating):

@@ -32,7 +32,7 @@ QUERY, KEY, VALUE = sequences()
         ({"scale": "big"}, TypeError, "scale must be an array"),
         ({"is_causal": "yes"}, TypeError, "is_causal must be True or False"),
         ({"query_seq_lengths": [1, 2, 3]}, ValueError, r"batch's shape \(2,\), got \(3,\)"),
-        ({"key_value_seq_lengths": np.ones(2)}, TypeError, "must hold integers"),
+        ({"key_value_seq_lengths": np.ones(2)}, TypeError, "must be made of integers"),
         ({"local_window_size": (1, 2, 3)}, ValueError, r"an int or \(left, right\)"),
         ({"local_window_size": 1.5}, TypeError, "local_window_size must be made of integers"),
     ],
@@ -41,6 +41,15 @@ def test_a_bad_argument_is_named_while_tracing(change, error, message):
     arguments = {"query": QUERY, "key": KEY, "value": VALUE, **change}
     with pytest.raises(error, match=f"dot_product_attention: .*{message}"):
         jax.eval_shape(lambda: jax_mkl.dot_product_attention(**arguments))
+
+
+@pytest.mark.parametrize("form", [np.int64, list])
+def test_lengths_beyond_32_bits_count_as_the_end_or_as_zero(form, native, quick_compiles):
+    def attend(function, queries, keys):
+        return function(QUERY, KEY, VALUE, query_seq_lengths=queries, key_value_seq_lengths=keys)
+
+    found = attend(jax_mkl.dot_product_attention, form([2**31, 5 - 2**32]), form([2**32 + 3, 9]))
+    assert_close(found, attend(jax.nn.dot_product_attention, np.int32([20, 0]), np.int32([24, 9])))
 
 
 def test_several_batch_axes_narrow_lengths_and_a_value_of_another_size(native, quick_compiles):

@@ -139,15 +139,10 @@ def _mask(given: ArrayLike, scores: tuple[Any, ...]) -> jax.Array:
 def _lengths(name: str, given: Any, batch: tuple[Any, ...]) -> jax.Array | None:
     if given is None:
         return None
-    lengths = arguments.real_array(
-        _OP, name, jnp.asarray(given) if isinstance(given, list | tuple) else given
-    )
-    if not jnp.issubdtype(lengths.dtype, jnp.integer):
-        raise TypeError(f"{_OP}: {name} must hold integers, got {lengths.dtype}")
+    lengths = arguments.parse_lengths(_OP, name, given)
     if lengths.shape not in (batch, batch or (1,)):
         raise ValueError(f"{_OP}: {name} must have the batch's shape {batch}, got {lengths.shape}")
-    most = min(LARGEST, jnp.iinfo(lengths.dtype).max)
-    return lengths.clip(0, most).astype(jnp.int32).reshape(batch)
+    return lengths.reshape(batch)
 
 
 def _window(size: Any, is_causal: bool) -> tuple[int | None, int | None]:

@@ -6,17 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from jax_mkl.core import sharding
 from jax_mkl.core.arguments import (
-    LARGEST,
     broadcast_to,
     broadcastable,
     flag,
     float_dtype,
-    is_sequence,
+    parse_lengths,
     real_array,
 )
 from jax_mkl.ops.conv import primitives as dense
@@ -92,22 +90,6 @@ def gru(
     return y, h
 
 
-def _parse_lengths(op: str, lengths: Any, x: jax.Array) -> jax.Array:
-    if not isinstance(lengths, jax.Array) and (is_sequence(lengths) or np.isscalar(lengths)):
-        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(lengths))
-        try:
-            lengths = (jnp if is_traced else np).asarray(lengths)
-        except (TypeError, ValueError):
-            raise TypeError(f"{op}: lengths must be made of integers, got {lengths!r}") from None
-    if isinstance(lengths, np.ndarray) and (lengths.dtype.kind in "iu" or not lengths.size):
-        # JAX would keep only the low 32 bits.
-        lengths = np.clip(lengths.astype(np.float64), 0, LARGEST).astype(np.int32)
-    array = broadcastable(op, "lengths", lengths, x.shape[:-2], f"x of shape {x.shape}")
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{op}: lengths must be made of integers, got {array.dtype}")
-    return array
-
-
 def _checked(
     cell: Cell,
     x: Any,
@@ -140,7 +122,9 @@ def _checked(
     ]
     shape = (*x.shape[:-2], hidden)
     state = [broadcastable(op, name, value, shape, reason) for name, value in states.items()]
-    lengths = None if lengths is None else _parse_lengths(op, lengths, x)
+    if lengths is not None:
+        lengths = parse_lengths(op, "lengths", lengths)
+        lengths = broadcastable(op, "lengths", lengths, x.shape[:-2], f"x of shape {x.shape}")
     outputs: Outputs = _layer(
         cell, flag(op, "reverse", reverse), x, (w_input, w_hidden), vectors, state, lengths
     )
@@ -148,9 +132,8 @@ def _checked(
 
 
 def _mask(lengths: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    dtype = lengths.dtype if lengths.itemsize >= 4 else np.int32
-    steps = jnp.expand_dims(jnp.arange(shape[-1], dtype=dtype), range(lengths.ndim))
-    return jnp.broadcast_to(steps < lengths.astype(dtype)[..., None], shape)
+    steps = jnp.expand_dims(jnp.arange(shape[-1], dtype=lengths.dtype), range(lengths.ndim))
+    return jnp.broadcast_to(steps < lengths[..., None], shape)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

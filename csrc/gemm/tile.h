@@ -45,6 +45,12 @@ inline void Append(std::vector<Segment>& segments, const Segment& next, int64_t 
   }
 }
 
+// The commonest epilogue, for float32 sums that are still in registers. It keeps NaN.
+struct Ending {
+  int64_t residual_offset;  // In bytes from C, to a matrix that is added to it. 0 is none.
+  float low, high;
+};
+
 // B is read in whole vectors. C holds float32, or int32 for products of bytes.
 struct Product {
   int64_t rows, columns;
@@ -58,6 +64,7 @@ struct Product {
   int64_t transposed_step = 0;
   const void* addend = nullptr;                // A row that is added to every row of C.
   Arithmetic arithmetic = Arithmetic::kFloat;  // Pairs need a transposed A, and bytes a plain one.
+  const Ending* ending = nullptr;              // Needs a plain A.
 };
 
 template <Isa>

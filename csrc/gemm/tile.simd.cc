@@ -171,6 +171,16 @@ void Microkernel(const Product& product, int64_t row, int64_t column) {
   if (!kTransposed && product.addend) {
     add([&](int) JAX_MKL_INLINE_LAMBDA { return reinterpret_cast<uintptr_t>(product.addend); });
   }
+  if constexpr (std::is_same_v<Sum, F32> && !kTransposed) {
+    if (const Ending* ending = product.ending) {
+      if (const int64_t offset = ending->residual_offset) {
+        add([&](int r) JAX_MKL_INLINE_LAMBDA { return c[r] + offset; });
+      }
+      const F32 low = Splat(ending->low), high = Splat(ending->high);
+      ForSums<kRows, kVectors>(
+          [&](int r, int v) JAX_MKL_INLINE_LAMBDA { sums[r][v] = Limit(sums[r][v], low, high); });
+    }
+  }
   uintptr_t to;
   ForSums<kRows, kVectors>([&](int r, int v) JAX_MKL_INLINE_LAMBDA {
     if (v == 0) to = c[r];

@@ -7,10 +7,13 @@ using gemm::kStepBytes, gemm::kLineColumns;
 
 // A multiple of the rows of every tile.
 constexpr int64_t kRowMultiple = 24;
+
 // With fewer pixels than this, reading the filter takes a good part of the time,
 constexpr int64_t kFewPixels = 512;
 // and with fewer than this, packing it is not repaid.
 constexpr int64_t kFewestToPack = 64;
+// Up to this many leave no time to fetch packed weights ahead, beside reading them.
+constexpr int64_t kTooFewToFetch = 4;
 // Each block reads the whole input, which this many columns make up for.
 constexpr int64_t kFewestColumns = 64;
 // A filter of several chunks is packed again for each pass of this many pixels.
@@ -42,14 +45,18 @@ Direct::Direct(const Problem& given, const Machine& machine, int threads)
   const int64_t columns = largest.Outputs(p_).size(), size = PackedBlock{largest}.size();
   const int64_t inputs = CeilDiv(largest.Inputs(p_).size() * p_.input_pixels(), p_.output_pixels());
   const int64_t per_pixel = columns + std::min(inputs, largest.rows() * largest.groups.size());
-  // Each class needs enough pixels for its tiles. With only one, the sums can stay in the first
-  // cache.
-  const int64_t classes = windows_.classes();
-  const int64_t fitting = (classes > 1 ? blocking.stream_size : blocking.l1_size) / per_pixel;
-  stretch_ = RoundUp(std::min(std::max(fitting, 12 * classes), kPassPixels), kRowMultiple);
   in_result_ =
       p_.integer() || (p_.dtype == DType::kF32 && !p_.block && !p_.filter.folded && !chunked);
+  ends_in_tile_ = in_result_ && p_.dtype == DType::kF32 && p_.activation.is_clamp();
+  // Each class needs enough pixels for its tiles. With only one, the sums can stay in the first
+  // cache, for an epilogue or a tally to read.
+  const int64_t classes = windows_.classes();
+  const bool keeps_sums = classes == 1 && !(ends_in_tile_ && p_.packed);
+  const int64_t fitting = (keeps_sums ? blocking.l1_size : blocking.stream_size) / per_pixel;
+  stretch_ = RoundUp(std::min(std::max(fitting, 12 * classes), kPassPixels), kRowMultiple);
   stride_ = in_result_ ? p_.output_channels() : gemm::SkewedStride(columns);
+  // A small input stays in the cache from one block to the next.
+  fetches_source_ = !streams_filter_ || !p_.packed || p_.input_size() > blocking.block_size;
 
   outline_.runs_tally = true;
   // Each block of columns reads the input anew, as would each tap of a window.
@@ -62,7 +69,8 @@ Direct::Direct(const Problem& given, const Machine& machine, int threads)
       !in_result_ * std::min(chunked ? kPassPixels : stretch_, p_.pixels()) * stride_, threads);
 
   const std::vector<int64_t> weights = blocks_.Weights(blocking.lanes, blocks_.chunks());
-  const int64_t least = chunked ? kPassPixels : std::max(stretch_, kFewPixels / 2);
+  const int64_t least =
+      std::min(chunked ? kPassPixels : std::max(stretch_, kFewPixels / 2), p_.pixels());
   outline_.schedule = {weights, p_.pixels(), threads, 1.0 * least * weights[0]};
   const char* kind = p_.packed ? "packed" : p_.pointwise() ? "pointwise" : "indirect";
   outline_.name = OwnName(kind, machine) + SuffixOf(arithmetic_);
@@ -80,7 +88,9 @@ Blocks Direct::CutFilter(const gemm::Blocking& blocking, int threads) const {
   if (p_.outputs > p_.pixels()) columns = std::min(columns, CeilDiv(p_.outputs, threads));
   const int64_t multiple =
       p_.filter.folded ? p_.filter.folded : std::max(blocking.panel_width, kLineColumns);
-  return Blocks(p_, size, Pieces({0, p_.outputs}, columns, multiple));
+  // Sums of several chunks pass through memory, which costs more than a block that crowds the next.
+  const int64_t most = p_.packed ? std::max(size, blocking.block_size * 3 / 4) : size;
+  return Blocks(p_, most, Pieces({0, p_.outputs}, columns, multiple));
 }
 
 double Direct::Cycles(const Machine& machine) const {
@@ -114,7 +124,8 @@ void Direct::RunColumns(Task& task, Range all, int64_t columns) const {
     for (int64_t index = columns * chunks; index < (columns + 1) * chunks; ++index) {
       const Block block = blocks_[index];
       const Panels panels = Hold(task, index);
-      for (const Range pixels : Pieces(pass, stretch_, kRowMultiple)) {
+      for (Range pixels{pass.begin, pass.begin}; pixels.end < pass.end;) {
+        pixels = StretchFrom(pixels.end, pass);
         float* sums = in_result_ ? static_cast<float*>(task.buffers.result) +
                                        pixels.begin * stride_ + block.Outputs(p_).begin
                                  : sums_.in(task.scratch, task.worker) +
@@ -129,6 +140,13 @@ void Direct::RunColumns(Task& task, Range all, int64_t columns) const {
   }
 }
 
+Range Direct::StretchFrom(int64_t begin, Range pass) const {
+  const int64_t left = pass.end - begin;
+  // Two short stretches fill their tiles better than a whole one and a remnant.
+  const bool halves = stretch_ < left && left < stretch_ + kRowMultiple / 2;
+  return {begin, begin + std::min(left, stretch_ - halves * kRowMultiple / 2)};
+}
+
 Panels Direct::Hold(Task& task, int64_t index) const {
   const PackedBlock packed{blocks_[index]};
   if (!packs_) return PanelsInPlace(p_, task.buffers.factor, packed.block);
@@ -141,23 +159,33 @@ Panels Direct::Hold(Task& task, int64_t index) const {
 void Direct::LookAhead(Task& task, Range pass, Range pixels, int64_t index,
                        const Block& block) const {
   const Range channels = block.Outputs(p_);
-  const bool turns = pixels.end == pass.end && !block.ends(p_);
-  const int64_t begin = turns ? pass.begin : pixels.end;
-  const Range next{begin, std::min(begin + stretch_, p_.pixels())};
-  const Range steps = (turns ? blocks_[index + 1] : block).Inputs(p_);
+  const bool has_next = index + 1 < blocks_.count(), ends = block.ends(p_);
+  const bool turns = pixels.end == pass.end && has_next && (!ends || pass.end == p_.pixels());
+  const Block coming = turns ? blocks_[index + 1] : block;
+  const Range next = StretchFrom(!turns ? pixels.end : ends ? 0 : pass.begin, {0, p_.pixels()});
   task.lookahead.Restart(pixels.size() * channels.size() * (block.rows() * windows_.inside()));
-  if (streams_filter_ && pixels.end == pass.end && index + 1 < blocks_.count()) {
-    Fetch(ViewOf(p_, task.buffers.factor, blocks_[index + 1]), task.lookahead);
+  if (fetches_source_) {
+    source_.Fetch(task.buffers, windows_, next, coming.Inputs(p_), task.lookahead);
   }
-  source_.Fetch(task.buffers, windows_, next, steps, task.lookahead);
-  const auto fetch = [&](const void* array, DType dtype, Range some) {
-    if (!array || !block.ends(p_) || p_.block) return;
+  const auto fetch = [&](const void* array, DType dtype, bool in_tile) {
+    const Block& finished = in_tile ? coming : block;
+    if (!array || !finished.ends(p_) || p_.block) return;
+    const Range some = in_tile ? next : pixels, columns = finished.Outputs(p_);
     const int64_t size = SizeOf(dtype), stride = p_.output_channels() * size;
-    task.lookahead.Add(array, some.begin * stride + channels.begin * size, channels.size() * size,
+    task.lookahead.Add(array, some.begin * stride + columns.begin * size, columns.size() * size,
                        some.size(), stride);
   };
-  fetch(task.buffers.result, p_.result_dtype, in_result_ ? next : pixels);
-  fetch(task.buffers.residual, p_.residual_dtype, pixels);
+  fetch(task.buffers.result, p_.result_dtype, in_result_);
+  fetch(task.buffers.residual, p_.residual_dtype, ends_in_tile_);
+  if (streams_filter_ && has_next && (!p_.packed || p_.pixels() > kTooFewToFetch)) {
+    // Each stretch fetches its share of the next block.
+    Block share = blocks_[index + 1];
+    const auto step_at = [&, steps = share.steps](int64_t pixel) {
+      return steps.begin + steps.size() * (pixel - pass.begin) / pass.size();
+    };
+    share.steps = {step_at(pixels.begin), step_at(pixels.end)};
+    if (share.steps.size() > 0) Fetch(ViewOf(p_, task.buffers.factor, share), task.lookahead);
+  }
   if (task.tally && block.ends(p_)) task.tally->Fetch(pixels, task.lookahead);
 }
 
@@ -166,6 +194,10 @@ void Direct::Multiply(Task& task, Range pixels, const Block& block, const Panels
   const void* source =
       source_.Read(task.buffers, pixels, block.Inputs(p_), task.scratch, task.worker);
   const void* bias = in_result_ ? task.buffers.bias : nullptr;
+  const auto address = [](const void* array) { return reinterpret_cast<intptr_t>(array); };
+  const void* residual = task.buffers.residual;
+  const gemm::Ending ending{residual ? address(residual) - address(task.buffers.result) : 0,
+                            p_.activation.low, p_.activation.high};
   windows_.Sort(pixels, task.sorted);
   for (const Windows::Class& some : task.sorted.classes) {
     windows_.FindSegments(some, block, panels.tap_rows, task.segments);
@@ -182,6 +214,7 @@ void Direct::Multiply(Task& task, Range pixels, const Block& block, const Panels
           task.lookahead,
           !block.begins()};
       product.arithmetic = arithmetic_;
+      if (ends_in_tile_) product.ending = &ending;
       if (bias) product.addend = Advance(bias, block.Group(group).Outputs(p_).begin * kStepBytes);
       if (task.buffers.zero) {
         product.addend = task.offsets.For(product, p_, task.buffers, block, panels, group);
@@ -192,10 +225,9 @@ void Direct::Multiply(Task& task, Range pixels, const Block& block, const Panels
 }
 
 void Direct::Finish(Task& task, Range pixels, const Block& finished, const float* sums) const {
-  if (p_.integer()) return;
+  if (p_.integer() || ends_in_tile_) return;
   gemm::Epilogue epilogue = EpilogueOf(p_, task.buffers);
   if (in_result_) epilogue.bias = nullptr;
-  if (in_result_ && epilogue.trivial()) return;
   const Range channels = finished.Outputs(p_);
   const int64_t all = p_.output_channels(), block = p_.block, image = p_.output_pixels();
   if (!block) {

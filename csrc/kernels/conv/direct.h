@@ -39,6 +39,7 @@ class Direct : public Kernel {
  private:
   Blocks CutFilter(const gemm::Blocking& blocking, int threads) const;
   double Cycles(const Machine& machine) const;
+  Range StretchFrom(int64_t begin, Range pass) const;
   Panels Hold(Task& task, int64_t index) const;
   void LookAhead(Task& task, Range pass, Range pixels, int64_t index, const Block& block) const;
   void Multiply(Task& task, Range pixels, const Block& block, const Panels& panels,
@@ -46,8 +47,9 @@ class Direct : public Kernel {
 
   Windows windows_;
   gemm::Arithmetic arithmetic_;
-  bool streams_filter_, packs_;
-  bool in_result_;  // Whether the sums are made where the result lies.
+  bool streams_filter_, packs_, fetches_source_;
+  bool in_result_;     // Whether the sums are made where the result lies,
+  bool ends_in_tile_;  // and whether the microkernel then runs the epilogue.
   int64_t stretch_;
   Region packed_, sums_;
 };

@@ -47,6 +47,12 @@ Dims ParseWindow(const Call& call) {
   return call.Ints("window", rank, 1, kLargest);
 }
 
+Winograd ParseMethod(const Call& call) {
+  const int64_t method = call.Int("method", 0, kWinogradWhereFaster);
+  if (method == kWinogradWhereItFits) return Winograd::kWhereItFits;
+  return method == kWinogradWhereFaster ? Winograd::kWhereFaster : Winograd::kNever;
+}
+
 // `x` and `y` share their leading axes, and `w` the first of those. Gives the instances' axes.
 Dims ParseLeadingAxes(const Array& x, const Array& w, const Array& y, int64_t instance_axes,
                       int64_t leading_axes, Problem& problem) {
@@ -152,9 +158,7 @@ void CheckTapSums(const Array& sums, const Array& bias, Dims window) {
 Problem ParsePlain(const Call& call, Direction direction) {
   Problem problem{};
   problem.direction = direction;
-  const int64_t method = call.Int("method", 0, kWinogradWhereFaster);
-  if (method == kWinogradWhereItFits) problem.winograd = Winograd::kWhereItFits;
-  if (method == kWinogradWhereFaster) problem.winograd = Winograd::kWhereFaster;
+  problem.winograd = ParseMethod(call);
   problem.groups = call.Int("groups", 1, kLargest);
   problem.has_bias = call.Flag("bias");
   problem.filter_first = call.Flag("filter_first");
@@ -261,6 +265,10 @@ Problem ParsePacked(const Call& call, bool quantized) {
   };
   Require(holds(x, problem.inputs) && holds(y, problem.outputs), "the channels of ", x, ", ", w,
           " and ", y, " differ");
+  // Stored programs may be older than the attribute.
+  if (std::ranges::count(call.attributes, "method", &Attribute::name) > 0) {
+    problem.winograd = ParseMethod(call);
+  }
   problem.axes = ParseAxes(call, x, y, window);
   return Completed(problem, call, y);
 }

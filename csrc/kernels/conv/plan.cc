@@ -89,8 +89,8 @@ Planned PlanOwnKernel(const Problem& problem, const Machine& machine, int thread
 
 Planned PlanKernel(const Problem& p, const Machine& machine, const Threads& threads) {
   Planned kernel;
-  const auto ask_winograd = [&](bool wanted) {
-    if (!kernel && wanted) kernel = PlanWinograd(p.AsForward(), machine, threads.count());
+  const auto ask_winograd = [&](bool wanted, int side = 4) {
+    if (!kernel && wanted) kernel = PlanWinograd(p.AsForward(), machine, threads.count(), side);
   };
   const auto ask_onednn = [&](bool wanted) {
     const bool can = &machine == &ThisMachine() && !p.packed && IsFloat(p.dtype) && p.inputs > 0;
@@ -102,8 +102,8 @@ Planned PlanKernel(const Problem& p, const Machine& machine, const Threads& thre
   ask_onednn(free && (SuitsHalfPrecisionUnits(p, machine) || HasFewSums(p, machine)));
   if (free && kernel && kernel->outline().widens) kernel = nullptr;
   if (p.preference < Preference::kFirstOwnKernel) {
-    ask_winograd(p.packed ? IsSmallWinogradFaster(p, threads.count())
-                          : p.winograd == Winograd::kWhereFaster && IsWinogradFaster(p));
+    ask_winograd(p.winograd == Winograd::kWhereFaster && IsWinogradFaster(p));
+    ask_winograd(p.packed && IsSmallWinogradFaster(p, threads.count()), 2);
   }
   return kernel ? std::move(kernel) : PlanOwnKernel(p, machine, threads.count());
 }

@@ -1,6 +1,6 @@
-// The kernels of Winograd's algorithm. Plain weights take F(4x4, 3x3), with 36 multiplications for
-// a tile in place of 144. Packed weights take F(2x2, 3x3), with 16 in place of 36, which rounds
-// well enough to need no consent.
+// The kernels of Winograd's algorithm. F(4x4, 3x3) has 36 multiplications for a tile in place of
+// 144. Packed weights also take F(2x2, 3x3), with 16 in place of 36, which rounds well enough to
+// need no consent.
 #include <atomic>
 
 #include "kernels/conv/gradient.h"
@@ -20,10 +20,8 @@ constexpr int64_t kTileRows = 6;
 // the larger one by each task as it goes, so that it stays in the cache.
 class WinogradForward final : public Kernel {
  public:
-  WinogradForward(const Problem& p, const Machine& machine, int threads)
-      : p_(p),
-        tiles_(p, p.packed ? 2 : 4),
-        exact_(p.packed ? PlanDirect(p, machine, threads) : nullptr) {
+  WinogradForward(const Problem& p, const Machine& machine, int threads, int side)
+      : p_(p), tiles_(p, side), exact_(p.packed ? PlanDirect(p, machine, threads) : nullptr) {
     const gemm::Blocking blocking(machine);
     const int64_t per_point = blocking.block_size / tiles_.points(),
                   terms = p.axes[0].taps * p.inputs;
@@ -39,20 +37,21 @@ class WinogradForward final : public Kernel {
     const int64_t channels = RoundUp(p.outputs, kLineColumns),
                   one_chunk = p.axes[0].taps * RoundUp(p.inputs, kLineColumns);
     shares_filter_ =
-        p.packed ||
+        side == 2 ||
         ((columns.count == 1 ||
           (one_chunk <= most_terms && tiles_.count() >= 2 * kTileRows * threads)) &&
          tiles_.points() * terms * channels <= kMostSharedFloats && tiles_.count() >= 2 * channels);
-    const int64_t depth = p.packed         ? one_chunk
+    const int64_t own_terms = RoundUp(per_point / width, p.packed ? kLineColumns : 1);
+    const int64_t depth = side == 2        ? one_chunk
                           : shares_filter_ ? most_terms
-                                           : std::min<int64_t>(per_point / width, 64);
+                                           : std::min<int64_t>(own_terms, 64);
     blocks_ = Blocks(p, kWinogradTaps * depth * RoundUp(columns[0].size(), kLineColumns), columns,
                      kWinogradTaps);
     const Block largest = blocks_[0];
     const int64_t per_tile = TermsOf(largest) + largest.columns.size();
     // Each set of tiles reads or transforms the whole filter.
     set_ = (shares_filter_
-                ? std::clamp<int64_t>(2 * per_point / per_tile / kTileRows, 1, p.packed ? 8 : 5)
+                ? std::clamp<int64_t>(2 * per_point / per_tile / kTileRows, 1, side == 2 ? 8 : 5)
                 : 22) *
            kTileRows;
     const int64_t fitting = std::max(kMostSharedFloats / (tiles_.points() * terms),
@@ -63,6 +62,7 @@ class WinogradForward final : public Kernel {
     patches_ = tiles_.PatchMatrices(shares_filter_ ? set_ : rounds_[0].size(), largest);
     filter_ = {TermsOf(largest), largest.columns.size()};
     sums_ = {set_, largest.columns.size()};
+    fetches_sums_ = !shares_filter_ && 2 * tiles_.SizeOf(sums_) > blocking.block_size;
     patches_room_ =
         ReserveFloats(tiles_.SizeOf(patches_), shares_filter_ ? threads : blocks_.chunks());
     filter_room_ =
@@ -102,7 +102,7 @@ class WinogradForward final : public Kernel {
       });
     }
     if (finite) return;
-    // The transforms turn an infinity into NaN, which no one has consented to with packed weights.
+    // The transforms spread NaN and make it of an infinity. Packed weights promise neither happens.
     exact_->RunAndCheck(threads, buffers, Scratch(exact_->scratch_bytes()).get());
   }
 
@@ -122,19 +122,24 @@ class WinogradForward final : public Kernel {
       if (!shares_filter_) tiles_.FromFilter(buffers.factor, block, filter);
       if (shares_filter_ && (index == 0 || chunks > 1))
         tiles_.FromPatches(buffers.source, set, block, patches);
-      tiles_.Multiply({set.size(),
-                       TermsOf(block),
-                       block.columns.size(),
-                       patches,
-                       filter,
-                       sums,
-                       false,
-                       index % chunks > 0,
-                       {!shares_filter_, shares_filter_, !shares_filter_},
-                       p_.packed && index == 0 ? tiles_.UsedNext(buffers, set)
-                                               : std::array<Tiles::Stretch, 3>{}});
-      if ((index + 1) % chunks == 0 && !tiles_.ToTiles(sums, set, block.columns, buffers))
-        return false;
+      Tiles::Product product{set.size(),
+                             TermsOf(block),
+                             block.columns.size(),
+                             patches,
+                             filter,
+                             sums,
+                             false,
+                             index % chunks > 0,
+                             {!shares_filter_, shares_filter_, fetches_sums_}};
+      if (p_.packed && shares_filter_ && index == 0)
+        product.used_next = tiles_.UsedNext(buffers, set);
+      if (p_.packed && !shares_filter_ && index + 1 < blocks_.count()) {
+        product.next_block = blocks_[index + 1];
+        product.packed_filter = buffers.factor;
+      }
+      tiles_.Multiply(product);
+      if ((index + 1) % chunks > 0) continue;
+      if (!tiles_.ToTiles(sums, set, block.columns, buffers) && exact_) return false;
     }
     return true;
   }
@@ -143,6 +148,7 @@ class WinogradForward final : public Kernel {
   Tiles tiles_;
   Planned exact_;
   bool shares_filter_;  // Or else the patches, in rounds that bound their memory.
+  bool fetches_sums_;
   Blocks blocks_;
   Pieces rounds_;
   int64_t set_;
@@ -209,13 +215,13 @@ class WinogradGrad final : public GradientKernel {
 
 }  // namespace
 
-Planned PlanWinograd(const Problem& p, const Machine& machine, int threads) {
+Planned PlanWinograd(const Problem& p, const Machine& machine, int threads, int side) {
   if (p.groups > 1 || p.axes[1].taps != 3 || p.axes[2].taps != 3 || p.block || !IsFloat(p.dtype) ||
       !std::ranges::all_of(p.axes, &Axis::dense)) {
     return nullptr;
   }
   if (p.filter_grad()) return std::make_unique<WinogradGrad>(p, machine, threads);
-  return std::make_unique<WinogradForward>(p, machine, threads);
+  return std::make_unique<WinogradForward>(p, machine, threads, side);
 }
 
 }  // namespace jax_mkl::conv

@@ -196,10 +196,11 @@ std::array<Tiles::Stretch, 3> Tiles::UsedNext(const Buffers& buffers, Range tile
 }
 
 void Tiles::Multiply(const Product& product) const {
-  const auto& [rows, depth, columns, left, right, sums, transposes, accumulates, fetches,
-               used_next] = product;
+  const auto& [rows, depth, columns, left, right, sums, transposes, accumulates, fetches, used_next,
+               next_block, packed_filter] = product;
   const gemm::Segment segment{0, 0, depth};
   const int64_t left_bytes = left.row_stride * kStepBytes;
+  const gemm::View next = ViewOf(p_, packed_filter, next_block);
   gemm::Lookahead lookahead;
   for (int point = 0; point < points(); ++point) {
     const auto at = [&](const Matrices& matrices) {
@@ -217,6 +218,17 @@ void Tiles::Multiply(const Product& product) const {
     for (const auto& [array, bytes] : used_next) {
       const int64_t share = bytes.size() / points();
       lookahead.Add(array, bytes.begin + point * share, share);
+    }
+    if (packed_filter) {
+      // A point fetches a part of one tap, in each line.
+      const int64_t size = jax_mkl::SizeOf(next.dtype), parts = CeilDiv(points(), kWinogradTaps);
+      const Range steps = Range::Part(next_block.steps.size(), parts, point % parts);
+      for (int64_t tap = point / parts; tap < next_block.taps.size(); tap += kWinogradTaps) {
+        lookahead.Add(packed_filter,
+                      (next.offset + tap * p_.filter.tap + steps.begin * kLineColumns) * size,
+                      steps.size() * kLineColumns * size,
+                      CeilDiv(next_block.columns.size(), kLineColumns), p_.filter.line * size);
+      }
     }
     gemm::Multiply({rows,
                     columns,

@@ -68,6 +68,8 @@ class Tiles {
     std::array<bool, 3> fetches;
     // Fetched meanwhile, since the transforms have too little arithmetic to hide a wait for memory.
     std::array<Stretch, 3> used_next = {};
+    Block next_block = {};  // Likewise, if the filter is set.
+    const void* packed_filter = nullptr;
   };
   void Multiply(const Product& product) const;
 

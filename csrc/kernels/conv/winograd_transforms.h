@@ -22,7 +22,7 @@ struct Square {
 template <Isa>
 struct WinogradLoops {
   using ToPoints = void (*)(const Square& from, int64_t channels, float* to, int64_t stride);
-  // Gives whether all that it wrote is finite, if the side is 2.
+  // Gives whether all the points, and the corners that it wrote, are finite.
   using FromPoints = bool (*)(const float* from, int64_t stride, int64_t channels,
                               const Square& to);
 

@@ -143,13 +143,15 @@ bool FromPoints(const float* from, int64_t stride, int64_t channels, const Squar
         [&](int point) JAX_MKL_INLINE_LAMBDA { return Load(from + point * stride + at); },
         Transform(),
         [&](int index, F32 value) JAX_MKL_INLINE_LAMBDA {
-          if (kTo == 2) found += value * 0.0f;
+          // Every point reaches one of the corners.
+          const bool corner = index % kTo % (kTo - 1) == 0 && index / kTo % (kTo - 1) == 0;
+          if (corner) found += value * 0.0f;
           if (kTo != 2) Prefetch(MemberOf(to, index, at), to.ahead);
           Store(MemberOf(to, index, at), value);
         });
   }
   // The lanes past the last channel hold whatever an earlier call left in the scratch memory.
-  if (kTo == 2) poison += LoadRaw<float>(&found, (channels - 1) % kLanes + 1);
+  poison += LoadRaw<float>(&found, (channels - 1) % kLanes + 1);
   return !Any(poison != poison);
 }
 

@@ -71,12 +71,13 @@ def _unpacked(
 
 def _route(*operands: Shaped, geometry: Geometry, epilogue: Epilogue, block: int) -> Route:
     results = _results(*operands, geometry=geometry, block=block)
-    call = CustomCall(
-        "jax_mkl_packed_conv",
-        results,
-        {**geometry.window.attributes(), **epilogue.activation.attributes(), "block": block},
-        batch_axes=geometry.instance_axes,
-    )
+    attributes = {
+        **geometry.window.attributes(),
+        **epilogue.activation.attributes(),
+        "block": block,
+        "method": geometry.winograd.value,
+    }
+    call = CustomCall("jax_mkl_packed_conv", results, attributes, geometry.instance_axes)
     per_result = math.prod(operands[1].shape[-3 - geometry.rank : -2])
     tiny = element_count(results[0]) * per_result * geometry.groups < costs.TINY
     return Route(call, call.kernel(*operands), "too small to repay a custom call" if tiny else None)

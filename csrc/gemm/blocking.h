@@ -16,8 +16,17 @@ inline constexpr int64_t kStepBytes = 4;
 inline constexpr int64_t kLineColumns = kCacheLineBytes / kStepBytes;
 
 // Bytes are unsigned in the left factor and signed in the right one. In bounded pairs, the products
-// of bytes 2k and 2k + 1 have a sum that fits 16 bits.
-enum class Arithmetic { kFloat, kBFloat16Pairs, kBytes, kBoundedBytePairs, kBytesWithVnni };
+// of bytes 2k and 2k + 1 have a sum that fits 16 bits. The last two are floats times a right factor
+// of a half type, which is widened in registers.
+enum class Arithmetic {
+  kFloat,
+  kBFloat16Pairs,
+  kBytes,
+  kBoundedBytePairs,
+  kBytesWithVnni,
+  kByBFloat16,
+  kByFloat16
+};
 
 inline Arithmetic ArithmeticOf(DType dtype, const Machine& machine, bool bounded_pairs) {
   if (!IsByte(dtype)) return Arithmetic::kFloat;

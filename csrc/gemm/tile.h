@@ -23,8 +23,8 @@ struct Factor {
   const void* data;
   int64_t row_stride, line_stride = kCacheLineBytes;
 
-  int64_t ColumnOffset(uint64_t column) const {
-    return column / kLineColumns * line_stride + column % kLineColumns * kStepBytes;
+  int64_t ColumnOffset(uint64_t column, int64_t bytes = kStepBytes) const {
+    return column / kLineColumns * line_stride + column % kLineColumns * bytes;
   }
 };
 

@@ -37,6 +37,18 @@ struct NarrowFloats : Floats {
   static JAX_MKL_INLINE F32 Add(F32 sum, F32 a, F32 b) { return sum + a * b; }
 };
 
+template <class Half>
+struct FloatsByHalves : Floats {
+  static JAX_MKL_INLINE F32 B(uintptr_t from, int) {
+    return Load(reinterpret_cast<const Half*>(from));
+  }
+};
+
+template <class Kind>
+constexpr int64_t kColumnBytes = kStepBytes;
+template <class Half>
+constexpr int64_t kColumnBytes<FloatsByHalves<Half>> = sizeof(Half);
+
 // Without VNNI, the instruction that multiplies bytes may saturate. So they are widened to 16 bits:
 // those of B in registers, and those of A beforehand, with the odd ones a plane after the even
 // ones.
@@ -105,7 +117,8 @@ void Microkernel(const Product& product, int64_t row, int64_t column) {
   Sum sums[kRows][kVectors];
   ForSums<kRows, kVectors>([&](int r, int v) JAX_MKL_INLINE_LAMBDA { sums[r][v] = Sum{}; });
   const Factor factor = product.b;
-  const uintptr_t panel = reinterpret_cast<uintptr_t>(factor.data) + factor.ColumnOffset(column);
+  const uintptr_t panel =
+      reinterpret_cast<uintptr_t>(factor.data) + factor.ColumnOffset(column, kColumnBytes<Kind>);
   const int64_t a_step = kTransposed ? product.transposed_step : kStepBytes;
   const TileRows a_rows(product.a, row);
   uintptr_t a[kRows];
@@ -122,7 +135,7 @@ void Microkernel(const Product& product, int64_t row, int64_t column) {
         decltype(Kind::B(b, part)) line[kVectors];
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) {
-          line[v] = Kind::B(b + factor.ColumnOffset(v * kLanes), part);
+          line[v] = Kind::B(b + factor.ColumnOffset(v * kLanes, kColumnBytes<Kind>), part);
         }
         ForSums<kRows, kVectors>([&](int r, int v) JAX_MKL_INLINE_LAMBDA {
           sums[r][v] = Kind::Add(sums[r][v], Kind::A(at + a[r], part), line[v]);
@@ -294,6 +307,12 @@ void TileLoops<kTarget>::Multiply(const Product& product) {
   if (product.transposed_step) return MultiplyTiles<Floats, true>(product);
   if (product.arithmetic == Arithmetic::kFloat) return MultiplyTiles<Floats, false>(product);
 #if JAX_MKL_ISA > 0
+  if (product.arithmetic == Arithmetic::kByBFloat16) {
+    return MultiplyTiles<FloatsByHalves<BFloat16>, false>(product);
+  }
+  if (product.arithmetic == Arithmetic::kByFloat16) {
+    return MultiplyTiles<FloatsByHalves<Float16>, false>(product);
+  }
   if (product.arithmetic == Arithmetic::kBytesWithVnni) {
     return MultiplyTiles<BytesWithVnni, false>(product);
   }

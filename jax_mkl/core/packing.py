@@ -2,8 +2,8 @@
 
     (groups, blocks, *window, steps, 16, depth)
 
-A block is 16 output channels of a group, and a step is four bytes of its input channels: one
-float32 or four int8. Zeros fill the last block and the last step.
+A block is 16 output channels of a group, and a step is some of its input channels: one float or
+four int8. Zeros fill the last block and the last step.
 """
 
 from dataclasses import dataclass

@@ -55,21 +55,22 @@ gemm::View ViewOf(const Problem& p, const void* filter, const Block& block) {
             gemm::Index(block.groups.size(), s.group, block.columns.size(), s.output)};
   }
   const int64_t lines = block.groups.size() * CeilDiv(block.columns.size(), kLineColumns);
-  return {DType::kF32, filter, first + block.columns.begin / kLineColumns * s.line, rows,
+  return {p.packed_dtype, filter, first + block.columns.begin / kLineColumns * s.line, rows,
           gemm::Index(lines, s.line, kLineColumns, 1)};
 }
 
 bool IsReadable(const Problem& p, const Machine& machine) {
-  return p.packed || (p.dtype == DType::kF32 && p.filter.output == 1 && !p.filter.folded &&
-                      p.outputs % machine.lanes() == 0 &&
-                      (p.taps() == 1 || p.filter.tap % p.filter.input == 0));
+  if (p.packed) return !p.packed_halves();
+  return p.dtype == DType::kF32 && p.filter.output == 1 && !p.filter.folded &&
+         p.outputs % machine.lanes() == 0 && (p.taps() == 1 || p.filter.tap % p.filter.input == 0);
 }
 
 Panels PanelsInPlace(const Problem& p, const void* filter, const Block& block) {
-  const void* first = Advance(filter, ViewOf(p, filter, block).offset * kStepBytes);
-  return {{first, p.filter.input * kStepBytes, p.filter.line * kStepBytes},
+  const gemm::View view = ViewOf(p, filter, block);
+  const int64_t size = SizeOf(view.dtype);
+  return {{Advance(filter, view.offset * size), p.filter.input * size, p.filter.line * size},
           p.filter.tap / p.filter.input,
-          p.filter.group * kStepBytes};
+          p.filter.group * size};
 }
 
 Panels PackedBlock::At(const float* room) const {
@@ -80,6 +81,18 @@ Panels PackedBlock::At(const float* room) const {
 
 Panels PackedBlock::Pack(const Problem& p, const void* filter, float* room) const {
   const Panels panels = At(room);
+  if (p.packed_halves()) {
+    // The order stays, so each tap of each line is one run.
+    const gemm::View view = ViewOf(p, filter, block);
+    const int64_t run = block.steps.size() * kLineColumns;
+    for (int64_t line = 0; line < view.columns.size() / kLineColumns; ++line) {
+      for (int64_t tap = 0; tap < block.taps.size(); ++tap, room += run) {
+        const int64_t offset = view.offset + line * p.filter.line + tap * p.filter.tap;
+        gemm::Widen(view.dtype, Advance(filter, offset * SizeOf(view.dtype)), run, room);
+      }
+    }
+    return panels;
+  }
   for (int64_t index = 0; index < block.groups.size(); ++index) {
     Block part = block.Group(block.groups.begin + index);
     gemm::Factor to = panels.OfGroup(index);

@@ -54,7 +54,7 @@ struct Panels {
   }
 };
 
-// Whether the microkernel can read the filter where it lies.
+// Whether the microkernel can read the filter where it lies, without widening it.
 bool IsReadable(const Problem& problem, const Machine& machine);
 Panels PanelsInPlace(const Problem& problem, const void* filter, const Block& block);
 

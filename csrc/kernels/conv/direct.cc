@@ -25,6 +25,22 @@ bool WantsPaddedRows(const Problem& p) {
   return classes >= 8 && 32 * classes > length && (length > 128 || p.pixels() < 4 * length);
 }
 
+// Half types are widened anew for each tile, unless enough pixels repay a widened copy.
+bool WidensInTile(const Problem& p, const Machine& machine) {
+  return p.packed_halves() && machine.isa != Isa::kBaseline && p.pixels() < kFewestToPack / 2;
+}
+
+gemm::Arithmetic ArithmeticOf(const Problem& p, const Machine& machine) {
+  if (!WidensInTile(p, machine)) return gemm::ArithmeticOf(p.dtype, machine, p.bounded_pairs);
+  return p.packed_dtype == DType::kBF16 ? gemm::Arithmetic::kByBFloat16
+                                        : gemm::Arithmetic::kByFloat16;
+}
+
+bool PacksFilter(const Problem& p, const Machine& machine) {
+  if (WidensInTile(p, machine)) return false;
+  return !IsReadable(p, machine) || (!p.packed && p.pixels() >= kFewestToPack);
+}
+
 const char* SuffixOf(gemm::Arithmetic arithmetic) {
   if (arithmetic == gemm::Arithmetic::kBytesWithVnni) return "_vnni";
   return arithmetic == gemm::Arithmetic::kBoundedBytePairs ? "_pairs" : "";
@@ -35,9 +51,9 @@ const char* SuffixOf(gemm::Arithmetic arithmetic) {
 Direct::Direct(const Problem& given, const Machine& machine, int threads)
     : p_(WantsPaddedRows(given) ? WithPaddedRows(given) : given),
       windows_(p_),
-      arithmetic_(gemm::ArithmeticOf(p_.dtype, machine, p_.bounded_pairs)),
+      arithmetic_(ArithmeticOf(p_, machine)),
       streams_filter_(p_.pixels() < kFewPixels),
-      packs_(!IsReadable(p_, machine) || (!p_.packed && p_.pixels() >= kFewestToPack)) {
+      packs_(PacksFilter(p_, machine)) {
   const gemm::Blocking blocking(machine);
   blocks_ = CutFilter(blocking, threads);
   const Block largest = blocks_[0];

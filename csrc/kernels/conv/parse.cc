@@ -109,12 +109,12 @@ Problem Completed(Problem problem, const Call& call, const Array& written) {
 }
 
 void CheckPackedTypes(const Call& call, const Problem& problem, bool quantized) {
-  const auto is_value = [&](DType dtype) {
-    return dtype == DType::kF32 || (quantized && IsByte(dtype));
-  };
   const Array &x = call.Operand(kX), &w = call.Operand(kW);
-  Require(quantized ? IsByte(x.dtype) && w.dtype == DType::kI8
-                    : x.dtype == DType::kF32 && w.dtype == DType::kF32,
+  const auto is_value = [&](DType dtype) {
+    return quantized ? dtype == DType::kF32 || IsByte(dtype) : dtype == x.dtype;
+  };
+  const bool fits_floats = x.dtype == DType::kF32 || (x.dtype == w.dtype && !problem.block);
+  Require(quantized ? IsByte(x.dtype) && w.dtype == DType::kI8 : IsFloat(w.dtype) && fits_floats,
           "there is no kernel for an input ", x, " and weights ", w);
   if (quantized && problem.integer()) {
     return Require(!problem.has_residual && !problem.activation,
@@ -129,10 +129,11 @@ void CheckPackedTerms(const Call& call, int64_t end, Dims instances) {
   const Array& bias = call.Operand(kBias);
   Require(IsRowOfEach(bias, instances), "the bias ", bias, " does not fit the weights ",
           call.Operand(kW));
+  const DType real = IsByte(call.Operand(kW).dtype) ? DType::kF32 : call.Operand(kX).dtype;
   for (int64_t index = kBias; index < end; ++index) {
     const Array& term = call.Operand(index);
     const bool zero_point = index == kXZero || index == kYZero || index == kResidualZero;
-    Require(term.dtype == (zero_point ? DType::kI32 : DType::kF32) &&
+    Require(term.dtype == (zero_point ? DType::kI32 : real) &&
                 Equal(term.dims, index <= kWScale ? bias.dims : instances),
             "operand ", index, " cannot be ", term, " with a bias ", bias);
   }
@@ -216,7 +217,7 @@ Problem ParsePlain(const Call& call, Direction direction) {
 }
 
 // The weights are (groups, lines, *window, steps, 16, depth): lines of 16 output channels, and
-// steps of four bytes of input channels, which is one float or four integers. That order is the
+// steps of input channels, each one float of any width or four bytes. That order is the
 // same on every machine, and suits every vector width.
 Problem ParsePacked(const Call& call, bool quantized) {
   Problem problem{};
@@ -231,6 +232,7 @@ Problem ParsePacked(const Call& call, bool quantized) {
   const int64_t block = problem.block = quantized ? 0 : call.Int("block", 0, kLineColumns);
   Require(block % 8 == 0, "attribute block must be 0, 8 or 16, got ", block);
   problem.dtype = x.dtype;
+  if (!quantized) problem.packed_dtype = call.Operand(kW).dtype;
   problem.result_dtype = y.dtype;
   problem.residual_dtype = residual.dtype;
   problem.has_bias = !problem.integer();
@@ -255,7 +257,7 @@ Problem ParsePacked(const Call& call, bool quantized) {
   Require(filter[1] == CeilDiv(problem.outputs, kLineColumns) &&
               Equal(filter.subspan(2, rank), window) && problem.inputs <= kLargest &&
               steps == problem.steps() && filter[rank + 3] == kLineColumns &&
-              filter[rank + 4] == gemm::kStepBytes / SizeOf(w.dtype),
+              filter[rank + 4] == (quantized ? gemm::kStepBytes : 1),
           "the weights ", w, " are not packed for this window, ", x, " and ", y);
   const auto holds = [&](const Array& array, int64_t per_group) {
     const int64_t channels = problem.groups * per_group;

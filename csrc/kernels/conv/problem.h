@@ -32,7 +32,7 @@ struct Axis {
   }
 };
 
-// Where a weight lies, in elements. Packed weights count steps of four bytes.
+// Where a weight lies, in elements. Packed weights count steps.
 struct FilterStrides {
   int64_t tap = 1, input = 1, output = 1, group = 1;
   int64_t line = 16;  // From one line of 16 output channels to the next, if `output` is 1.
@@ -55,6 +55,7 @@ struct Problem {
   FilterStrides filter;
   bool filter_first = false;  // (out, in, *window) in place of (*window, in, out).
   bool packed = false;
+  DType packed_dtype = DType::kF32;  // Of a step of packed weights. Four bytes count as a float.
   // What the caller knows of weights that are bytes, as ops/int8/primitive.py describes it.
   bool bounded_pairs = false, has_tap_sums = false;
   int64_t block = 0;      // If set, an image is blocks of this many channels, each channels-last.
@@ -75,6 +76,7 @@ struct Problem {
   bool filter_grad() const { return direction == Direction::kFilterGrad; }
   // Whether the result is the bare sums of products of bytes.
   bool integer() const { return result_dtype == DType::kI32; }
+  bool packed_halves() const { return packed && packed_dtype != DType::kF32; }
   bool pointwise() const { return std::ranges::all_of(axes, &Axis::pointwise); }
   // Whether the channels of a row's taps follow each other in the input.
   bool joins_taps() const { return groups == 1 && axes[2].dilation == 1; }

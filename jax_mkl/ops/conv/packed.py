@@ -1,9 +1,11 @@
-"""The float32 convolution that reads packed weights, and channels in blocks or last.
+"""The convolution that reads packed weights, and channels in blocks or last.
 
     packed_conv(x, w, bias, [residual], geometry=, epilogue=, block=) -> [y]
 
-With a ``block``, the activations are the data of a ``Blocked``. Derivatives are those of the
-ordinary convolution between reorders, since the gradient kernels read other layouts.
+The weights are floats of any width. The other operands and the result are float32, or all of the
+weights' type. With a ``block``, the activations are the data of a float32 ``Blocked``. Derivatives
+are those of the ordinary convolution between reorders, since the gradient kernels read other
+layouts.
 """
 
 import math
@@ -64,7 +66,7 @@ def _unpacked(
     if block:
         x = from_blocks(x, inputs * geometry.groups, geometry.rank)
         residual = tuple(from_blocks(term, outputs, geometry.rank) for term in residual)
-    w = unpack(w, inputs, outputs, geometry)
+    w = unpack(w, inputs, outputs, geometry).astype(x.dtype)
     (y,) = forward(x, w, bias, *residual, geometry=geometry, **params)
     return [to_blocks(y, block, geometry.rank) if block else y]
 

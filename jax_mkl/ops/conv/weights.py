@@ -154,7 +154,7 @@ def convolve(
 
 
 def apply_packed(layer: Layer, packing: Packing, geometry: Geometry, block: int) -> jax.Array:
-    no_bias = np.zeros(packing.groups * packing.outputs, np.float32)
+    no_bias = np.zeros(packing.groups * packing.outputs, layer.x.dtype)
     return packed_conv(
         layer.x,
         repack(layer.w, packing, FLOAT_DEPTH),

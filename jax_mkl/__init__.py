@@ -39,9 +39,12 @@ from jax_mkl.ops.resize.api import resize
 from jax_mkl.rewrite.accelerate import accelerate
 from jax_mkl.rewrite.enable import disable, enable
 from jax_mkl.rewrite.explain import explain
+from jax_mkl.serving.freeze import freeze
+from jax_mkl.serving.frozen import Frozen
 
 __all__ = [
     "Blocked",
+    "Frozen",
     "__version__",
     "accelerate",
     "adaptive_avg_pool",
@@ -63,6 +66,7 @@ __all__ = [
     "enable",
     "explain",
     "export",
+    "freeze",
     "group_norm",
     "gru",
     "info",

@@ -100,7 +100,7 @@ def _package(module: Any) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users_own(module: Any) -> bool:
+def is_users_own(module: Any) -> bool:
     """A library's classes and modules hold no state of a model, and would take long to walk."""
     file = getattr(sys.modules.get(module), "__file__", None)
     if file is None:
@@ -111,7 +111,7 @@ def _is_users_own(module: Any) -> bool:
 def _is_leaf(item: Any) -> bool:
     kind = type(item)
     if issubclass(kind, type):
-        return not _is_users_own(item.__module__)
+        return not is_users_own(item.__module__)
     return issubclass(kind, (*_ARRAYS, types.ModuleType)) or kind.__name__ == "ArrayImpl"
 
 
@@ -121,7 +121,7 @@ def _fixed_parts(item: Any) -> Iterator[Any]:
     if issubclass(kind, type):
         yield item.__bases__
         return
-    if _is_users_own(kind.__module__):
+    if is_users_own(kind.__module__):
         yield kind
     if issubclass(kind, tuple):
         yield from item
@@ -183,14 +183,14 @@ def _globals_of(function: types.FunctionType) -> Iterator[tuple[Any, dict[str, A
     def is_followed(value: Any) -> bool:
         if type(value) is not types.FunctionType:
             return True
-        return _package(value.__module__) == home or _is_users_own(value.__module__)
+        return _package(value.__module__) == home or is_users_own(value.__module__)
 
     scopes, names = [function.__globals__], _names_in(function.__code__)
     for scope in scopes:
         named = {name: scope[name] for name in names if name in scope and is_followed(scope[name])}
         yield scope, named
         for value in named.values():
-            is_own_module = type(value) is types.ModuleType and _is_users_own(value.__name__)
+            is_own_module = type(value) is types.ModuleType and is_users_own(value.__name__)
             if is_own_module and not any(vars(value) is seen for seen in scopes):
                 scopes.append(vars(value))
 

@@ -18,6 +18,7 @@ from jax_mkl.ops.conv import costs, primitives
 from jax_mkl.ops.conv.geometry import DENSE
 from jax_mkl.rewrite.graph import Graph, Node, Value, names_an_algorithm
 from jax_mkl.rewrite.layouts import long_axes, permuted
+from jax_mkl.rewrite.patterns import frozen_weights
 from jax_mkl.rewrite.patterns.layer import Product, has_bias, replace_layer
 
 # Fewer channels leave our vectors partly empty.
@@ -60,14 +61,15 @@ def _objection(eqn: Any, index: int) -> str | None:
     if min(matrix) < _NARROWEST:
         return f"a matrix with fewer than {_NARROWEST} rows or columns does not fill a vector"
     rows, weights = element_count(x) // matrix[0], math.prod(w.shape)
-    if not costs.is_large_product(rows, weights):
+    if frozen_weights.operand_of(eqn) != index and not costs.is_large_product(rows, weights):
         return f"{rows} rows by {weights} weights do not pay for a call"
     return None
 
 
 def possible_weights(eqn: Any) -> list[int]:
     """The operands of a ``dot_general`` that could be the weights of a layer worth taking."""
-    return [index for index in (1, 0) if not _objection(eqn, index)]
+    frozen = frozen_weights.operand_of(eqn)
+    return [index for index in (1, 0) if frozen in (None, index) and not _objection(eqn, index)]
 
 
 def why_left(node: Node, backend: Backend) -> str:
@@ -113,7 +115,8 @@ def _readings(node: Node) -> Iterator[Product]:
         row_axes = (first_row + sorted(rows).index(axis) for axis in rows)
         # The other direction sums a bias's gradient in a pass of its own, slow with many rows.
         has_few_rows = element_count(x.aval) // inputs <= 8 * inputs
-        if has_few_rows and (untransposed := _before_transpose(w)):
+        is_frozen = frozen_weights.operand_of(node.eqn) == index
+        if has_few_rows and not is_frozen and (untransposed := _before_transpose(w)):
             w, is_out_in = untransposed, not is_out_in
         yield Product(
             # Weights that are (out, in) are those of the layer that this is the gradient of.

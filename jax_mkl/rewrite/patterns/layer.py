@@ -15,6 +15,7 @@ from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.rewrite.graph import IDENTITIES, Graph, Kernel, Node, Order, Value
 from jax_mkl.rewrite.layouts import Environment, permuted, reshaped
+from jax_mkl.rewrite.patterns import frozen_weights
 from jax_mkl.rewrite.patterns.epilogue import Aligned, Epilogue, arithmetic_on, is_widening
 
 # Folding a scale costs a pass over the weights at each call, and saves one over the result.
@@ -234,7 +235,9 @@ def replace_layer(
 ) -> None:
     steps: list[_ChannelStep] = []
     epilogue = Epilogue(Aligned.itself(node.output))
-    unrounded = _unrounded(product.w) if _is_cheap_to_scale(product.w, node.output) else None
+    is_frozen = frozen_weights.operand_of(node.eqn) is not None
+    is_cheap = is_frozen or _is_cheap_to_scale(product.w, node.output)
+    unrounded = _unrounded(product.w) if is_cheap else None
     if fuses:
         steps, result = _channel_steps(epilogue.result, product.channels, unrounded is not None)
         epilogue = Epilogue(result).with_residual().with_activation()

@@ -1,0 +1,20 @@
+"""The label by which ``freeze`` says that an operand of a product is the same at each call.
+
+Such weights cost nothing to scale or to pack, so their layer is worth a kernel at any size.
+"""
+
+from typing import Any
+
+from jax_mkl.core.compat import hooks
+
+_LABELS = ("frozen=0", "frozen=1")
+
+
+def labelled(eqn: Any, operand: int) -> Any:
+    name_stack = hooks.with_label(eqn.source_info.name_stack, _LABELS[operand])
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=name_stack))
+
+
+def operand_of(eqn: Any) -> int | None:
+    found = hooks.labels(eqn.source_info.name_stack)
+    return next((_LABELS.index(label) for label in found if label in _LABELS), None)

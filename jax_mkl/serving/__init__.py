@@ -1,0 +1,1 @@
+"""``freeze`` and ``load``: a model whose weights are prepared once."""

@@ -1,0 +1,101 @@
+"""Which equations are computed once, and each of those as an operation on known values."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mkl.core import compat
+from jax_mkl.rewrite.graph import IDENTITIES, VIEWS
+from jax_mkl.serving.known import Inverse, Known, Operation
+
+_RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
+_PASSED_ON = frozenset({*IDENTITIES, "convert_element_type", "name", "stop_gradient"})
+# Unrolling a longer loop would take too long to compile.
+_MOST_LAYERS = 128
+
+
+def can_fold(eqn: Any) -> bool:
+    """Whether it gives the same arrays at each call, if its operands are the same."""
+    has_arrays = all(isinstance(var.aval, jax.core.ShapedArray) for var in eqn.outvars)
+    return has_arrays and not eqn.effects and not _is_symbolic(eqn)
+
+
+def _is_symbolic(eqn: Any) -> bool:
+    shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]
+    sizes = jax.tree.leaves([shapes, [v for v in eqn.params.values() if type(v) in (tuple, list)]])
+    return any(map(jax.export.is_symbolic_dim, (*sizes, *eqn.params.values()))) or any(
+        _is_symbolic(inner) for jaxpr in compat.programs_among(eqn.params) for inner in jaxpr.eqns
+    )
+
+
+def is_stack_of_layers(eqn: Any, is_known: Sequence[bool]) -> bool:
+    """A scan over weights. It is unrolled, since each step would otherwise copy its own."""
+    if eqn.primitive.name != "scan" or eqn.effects or _is_symbolic_length(eqn):
+        return False
+    first = sum(compat.scan_counts(eqn.params))
+    stacks = (
+        atom.aval for atom, known in zip(eqn.invars[first:], is_known[first:], strict=True) if known
+    )
+    return 0 < eqn.params["length"] <= _MOST_LAYERS and any(
+        aval.ndim > 2 and aval.size >= 256 * aval.shape[0] for aval in stacks
+    )
+
+
+def _is_symbolic_length(scan: Any) -> bool:
+    return bool(jax.export.is_symbolic_dim(scan.params["length"]))
+
+
+def is_repetition(known: Known) -> bool:
+    """Such a value is not stored, since XLA repeats the smaller array for nothing."""
+    identity = known.step and known.step.operation.identity
+    if not (known.step and isinstance(identity, tuple) and identity[0] in VIEWS | _PASSED_ON):
+        return False
+    (operand,) = known.step.operands
+    return bool(known.aval.size > operand.aval.size) or is_repetition(operand)
+
+
+def operation_of(eqn: Any) -> Operation:
+    name, params = compat.name_of(eqn), compat.params_of(eqn)
+    identity: Hashable = (name, eqn.primitive, *sorted(params.items()))
+    try:
+        hash(identity)
+    except TypeError:
+        identity = object()
+    # Without its operands, which would keep the whole trace alive.
+    bare = eqn.replace(invars=[], outvars=[])
+    run = partial(_bind, bare, params)
+    return Operation(identity, run, _inverse(eqn, name, params), divides=name == "mul")
+
+
+def _bind(eqn: Any, params: dict[str, Any], *operands: Any) -> list[Any]:
+    return compat.bind(eqn, operands, params)
+
+
+def _inverse(eqn: Any, name: str, params: dict[str, Any]) -> Inverse | None:
+    """For the steps that lie between a model's weights and a kernel's."""
+    if not (eqn.invars and eqn.outvars):
+        return None
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    shape, axis = getattr(before, "shape", ()), params.get("axis")
+    if name in _PASSED_ON and jnp.issubdtype(after.dtype, jnp.floating):
+        is_exact = jnp.promote_types(before.dtype, after.dtype) == after.dtype
+        return (lambda results, _: results[0]) if is_exact else None
+    if name in _RESHAPES and before.size == after.size and params.get("dimensions") is None:
+        return lambda results, _: results[0].reshape(shape)
+    if name == "squeeze":
+        return lambda results, _: results[0].reshape(shape)
+    if name == "transpose":
+        return lambda results, _: results[0].transpose(np.argsort(params["permutation"]))
+    if name == "rev":
+        return lambda results, _: jnp.flip(results[0], params["dimensions"])
+    if name == "split":
+        return lambda results, _: jnp.concatenate(results, axis)
+    if name == "unstack":
+        return lambda results, _: jnp.stack(results, axis)  # type: ignore[arg-type]
+    if name == "mul" and after.dtype == np.float32 and before.shape == after.shape:
+        return lambda results, operands: results[0] / next(x for x in operands if x is not None)
+    return None

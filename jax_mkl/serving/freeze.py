@@ -1,0 +1,67 @@
+"""``freeze``: its arguments, and the first program."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_mkl.core import arguments
+from jax_mkl.rewrite.accelerate import original
+from jax_mkl.serving.frozen import Frozen
+from jax_mkl.serving.layers import FloatLayers
+from jax_mkl.serving.model import Model
+from jax_mkl.serving.signature import split_call
+
+
+def freeze(
+    fn: Callable[..., Any],
+    *example_args: Any,
+    dtype: DTypeLike | None = None,
+    calibration: Iterable[Sequence[Any]] | None = None,
+    winograd: bool = True,
+) -> Frozen:
+    """Prepare a model for inference: fold its norms, pack its weights, and run it on our kernels.
+
+    All that does not depend on the arguments is computed once. Later changes to the weights do not
+    reach the result.
+
+    Args:
+        fn: A module, or a function that closes over its weights.
+        *example_args: Arguments of a typical call. A ``jax.ShapeDtypeStruct`` can stand for an
+            array. A call with other shapes compiles again, and shares the weights.
+        dtype: ``bfloat16`` or ``int8``, for the convolutions and dense layers. Arguments and
+            results keep their own dtypes.
+        calibration: For ``int8``, tuples of arguments from which to take the activations' scales.
+            Without them, scales are found at each call, for each example alone.
+        winograd: Allows Winograd's F(4x4, 3x3), which is faster and has a larger rounding error.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jax_mkl
+        >>> w, x = jnp.ones((64, 32)), jnp.ones((1, 64))
+        >>> frozen = jax_mkl.freeze(lambda x: jax.nn.relu(x @ w), x)
+        >>> frozen(jnp.ones((5, 64))).shape
+        (5, 32)
+    """
+    if not callable(fn):
+        raise TypeError(f"freeze: fn must be callable, got {fn!r}")
+    winograd = arguments.flag("freeze", "winograd", winograd)
+    narrow = _parse_dtype(dtype)
+    if calibration is not None and narrow != np.int8:
+        raise ValueError(f"freeze: calibration needs dtype=int8, got dtype={dtype!r}")
+    example, _ = split_call(example_args, {})
+    model = Model(original(fn)[0], example, winograd)
+    frozen = Frozen(lambda signature: model.prepared(signature, FloatLayers(narrow)), example)
+    frozen._program(example)
+    return frozen
+
+
+def _parse_dtype(dtype: Any) -> np.dtype | None:
+    try:
+        parsed = None if dtype is None else jnp.dtype(dtype)
+    except TypeError:
+        parsed = np.dtype(object)
+    if parsed is not None and parsed not in (jnp.bfloat16, np.int8):
+        raise ValueError(f"freeze: dtype must be None, bfloat16 or int8, got {dtype!r}")
+    return parsed

@@ -1,0 +1,150 @@
+"""From a model and the shapes of a call to the program that serves it."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+
+from jax_mkl.core import compat
+from jax_mkl.core.backend import current_backend, using
+from jax_mkl.rewrite import installation
+from jax_mkl.rewrite.interpreter import Rewriter
+from jax_mkl.serving import labelling, report
+from jax_mkl.serving.known import LARGE, Known, Store, digest
+from jax_mkl.serving.layers import FloatLayers
+from jax_mkl.serving.prepared import Prepared, compiled
+from jax_mkl.serving.signature import Signature
+from jax_mkl.serving.snapshot import Snapshot
+from jax_mkl.serving.staging import Layers, Staging
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """A trace with our ops in it. Its inputs are the ``known`` values, and then the call's."""
+
+    jaxpr: Any
+    known: Sequence[Known]
+    signature: Signature
+    result_structure: Any
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A program that has only what depends on the call's arrays."""
+
+    jaxpr: Any
+    consts: Sequence[Any]
+    used: Sequence[Known]
+
+    @property
+    def weights(self) -> tuple[jax.Array, ...]:
+        return tuple(const for const in self.consts if const.size >= LARGE)
+
+    def function(self) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:
+        jaxpr = self.jaxpr
+        small = [None if const.size >= LARGE else const for const in self.consts]
+
+        def run(weights: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+            each = iter(weights)
+            return compat.evaluate(
+                jaxpr, [*(next(each) if c is None else c for c in small), *arrays]
+            )
+
+        return run
+
+
+class Model:
+    """Its methods are for one thread at a time."""
+
+    def __init__(self, fn: Callable[..., Any], example: Signature, winograd: bool) -> None:
+        self._rewriter = Rewriter(current_backend(), winograd=winograd)
+        self._used: set[Known] = set()
+        self._shared: set[Hashable] = set()
+        try:
+            self._capture(fn, example, traces_weights=True)
+            return
+        except Exception:  # Its Python may read the weights' values, as NumPy's functions do.
+            pass
+        self._capture(fn, example, traces_weights=False)
+
+    def _capture(self, fn: Callable[..., Any], example: Signature, traces_weights: bool) -> None:
+        self._snapshot, weights = Snapshot.take(fn, traces_weights)
+        self.store = Store()
+        self._weights = list(map(self.store.weight, weights))
+        self._example: Rewritten | None = None
+        self._example = self.rewritten(example)
+
+    def rewritten(self, signature: Signature) -> Rewritten:
+        if self._example and self._example.signature == signature:
+            return self._example
+        installation.prepare_for_accelerate()
+        count, structures = len(self._weights), []
+
+        def frozen_model(*arrays: Any) -> list[Any]:
+            args, kwargs = signature.call_with(arrays[count:])
+            with self._rewriter.differentiating():
+                result = self._snapshot.with_weights(arrays[:count])(*args, **kwargs)
+            leaves, structure = jax.tree.flatten(result)
+            structures.append(structure)
+            return list(map(_as_result, leaves))
+
+        with jax.core.eval_context(), using(self._rewriter.backend):
+            avals = [*(weight.aval for weight in self._weights), *signature.avals]
+            stock, consts = compat.trace(frozen_model, avals)
+            self._check_constants(consts)
+            is_known = [True] * count + [False] * (len(avals) - count)
+            stock, _ = labelling.labelled(stock, is_known)
+            avals = [var.aval for var in (*stock.constvars, *stock.invars)]
+            jaxpr, own = compat.trace(lambda *xs: self._rewriter.run(stock, xs), avals, final=True)
+            known = [*map(self.store.constant, (*own, *consts)), *self._weights]
+        return Rewritten(jaxpr, known, signature, structures[0])
+
+    def _check_constants(self, consts: Sequence[Any]) -> None:
+        if any(isinstance(const, jax.core.Tracer | jax.Ref) for const in consts):
+            raise TypeError(
+                "freeze: fn uses a traced array or a jax.Ref that is not among its arguments, and "
+                "so has no fixed value"
+            )
+        if not (consts or self._shared):
+            return
+        reachable = set(map(digest, self._snapshot.reachable_arrays()))
+        if self._shared - reachable:
+            raise RuntimeError(
+                "This frozen model cannot be compiled for a new shape, since an array that it "
+                "reads from a class or from another module has changed. Freeze it again, or let "
+                "the model hold the array itself."
+            )
+        self._shared |= reachable.intersection(map(digest, consts))
+
+    def staged(self, rewritten: Rewritten, layers: Layers) -> Staged:
+        staging = Staging(self.store, layers)
+        run = partial(staging.run, rewritten.jaxpr, *rewritten.known)
+        with jax.core.eval_context(), using(self._rewriter.backend):
+            jaxpr, consts = compat.trace(run, rewritten.signature.avals)
+        return Staged(jaxpr, consts, list(staging.used))
+
+    def prepared(self, signature: Signature, layers: FloatLayers) -> Prepared:
+        rewritten = self.rewritten(signature)
+        staged = self.staged(rewritten, layers)
+        self._used.update(staged.used)
+        self.store.keep_only(self._used)
+        function, weights, backend = staged.function(), staged.weights, self._rewriter.backend
+
+        def explain() -> report.FrozenExplanation:
+            arrays = [
+                jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type)
+                for a in signature.avals
+            ]
+            with using(backend):
+                return report.explained(function, (weights, arrays), layers.notes)
+
+        return Prepared(compiled(function), weights, rewritten.result_structure, explain)
+
+
+def _as_result(leaf: Any) -> jax.Array:
+    try:
+        return jax.numpy.asarray(leaf)
+    except TypeError:
+        raise TypeError(f"freeze: fn must return arrays, got {leaf!r} among its results") from None

@@ -17,6 +17,7 @@
 #include "runtime/onednn.h"
 #include "runtime/plan_cache.h"
 #include "runtime/target.h"
+#include "runtime/team.h"
 #include "runtime/trust.h"
 
 namespace jax_mkl {
@@ -156,6 +157,8 @@ NB_MODULE(_extension, module) {
   module.def("is_own_kernel", [](const std::string& name) { return IsOwnKernel(name); });
   module.def("limit_threads", ExchangeThreadLimit);
   module.def("thread_limit", MostThreadsPerCall);
+  module.def("set_usable_cores", SetUsableCores);
+  module.def("count_helpers", CountHelpers);
   module.def("advise_huge_pages", [](uintptr_t address, int64_t bytes) {
     AdviseHugePages(reinterpret_cast<void*>(address), bytes);
   });

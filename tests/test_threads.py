@@ -1,11 +1,17 @@
-"""The cap on the threads of one call."""
+"""The cap on the threads of one call, and their waiting between calls."""
 
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import jax
+import numpy as np
 import pytest
 
+import jax_mkl
 from jax_mkl.core import machine
-from tests.support import run_python
+from jax_mkl.core.native import extension
+from tests.support import run_python, targets_in
 
 V2 = "30 20 0:26 {} /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = (
@@ -88,6 +94,39 @@ def test_a_bad_value_is_named(text, monkeypatch):
     monkeypatch.setenv("JAX_MKL_MAX_THREADS", text)
     with pytest.raises(ValueError, match=f"JAX_MKL_MAX_THREADS must be a positive .* {text!r}"):
         machine.thread_cap()
+
+
+@pytest.mark.parametrize(
+    ("name", "cores"), [("no cgroups", 64), ("v2, rounded up", 2), ("v2, part of a core", 0)]
+)
+def test_helpers_wait_only_on_whole_cores(name, cores, tmp_path, sixty_four_cores, monkeypatch):
+    monkeypatch.setenv("JAX_MKL_MAX_THREADS", "96")
+    assert machine.whole_cores(container(tmp_path, name)) == cores
+
+
+def test_a_bad_choice_of_spinning_is_named(monkeypatch):
+    monkeypatch.setenv("JAX_MKL_SPIN", "yes")
+    with pytest.raises(ValueError, match="JAX_MKL_SPIN must be 1 or 0, got 'yes'"):
+        extension.set_usable_cores(machine.whole_cores())
+
+
+def test_helpers_serve_several_callers_and_leave_once_calls_stop(native, quick_compiles):
+    def chain(x):
+        for _ in range(4):
+            x = jax_mkl.max_pool(x, (2, 1), 1)[:, ::-1]  # XLA's op also runs on the pool.
+        return x
+
+    expected = x = np.random.default_rng(0).random((2, 64, 64, 32), np.float32)
+    for _ in range(4):
+        expected = np.maximum(expected[:, 1:], expected[:, :-1])[:, ::-1]
+    program = jax.jit(chain).lower(x).compile()
+    assert len(targets_in(program)) == 4
+    with ThreadPoolExecutor(4) as callers:
+        assert all(callers.map(lambda _: np.array_equal(program(x), expected), range(24)))
+    deadline = time.monotonic() + 300
+    while extension.count_helpers():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
 
 
 # A plan is keyed on its threads, so a call finds the plan of its lowering only if they agree.

@@ -2,62 +2,48 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <exception>
 #include <limits>
-#include <memory>
-#include <thread>
 #include <vector>
 
 #include "runtime/machine.h"
+#include "runtime/team.h"
 
 namespace jax_mkl {
 namespace {
 
-// Waking a thread takes about as long as streaming this much memory.
-constexpr int64_t kBytesPerThread = 192 << 10;
-// The last tasks usually end within this time, which is cheaper to spin through than to sleep.
-constexpr auto kSpinTime = std::chrono::microseconds(200);
+// Sharing a loop with a thread that is waiting for one takes about as long as streaming this much
+// memory, and so does waking a thread.
+constexpr int64_t kBytesPerWaitingThread = 40 << 10, kBytesPerSleepingThread = 192 << 10;
 
 std::atomic<int> most_threads_per_call = std::numeric_limits<int>::max();
 
-// One parallel loop. The caller may itself be a pool thread, and every other pool thread may be
-// such a caller too, so it never waits for a helper to start: it takes whatever tasks are left, and
-// waits only for those already running. A helper that starts late finds nothing to do, and keeps
-// this object, but not the body, alive.
+// The tasks of one parallel loop. A worker takes whatever is left, so any one can do them all.
 class Loop {
  public:
   Loop(int64_t tasks, int workers, const std::function<void(int64_t, int)>& body)
-      : body_(&body), shares_(workers), unfinished_(tasks) {
+      : body_(body), shares_(workers) {
     for (int worker = 0; worker < workers; ++worker) {
-      shares_[worker].next = tasks * worker / workers;
+      shares_[worker].next.store(tasks * worker / workers, std::memory_order_relaxed);
       shares_[worker].end = tasks * (worker + 1) / workers;
     }
   }
 
   // Each worker starts on a contiguous share, then helps the others. Neighbouring tasks write
   // neighbouring memory, and two threads faulting on one huge page would both clear it.
-  void Work(int worker) {
-    int64_t finished = 0;
+  void Work(int worker, const Job::Recruit& recruit) {
     for (size_t turn = 0; turn < shares_.size(); ++turn) {
       Share& share = shares_[(worker + turn) % shares_.size()];
-      for (int64_t task; (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) {
-        Run(task, worker);
-        ++finished;
+      // Many workers can read a spent share at once, but would have to write it in turn.
+      while (share.next.load(std::memory_order_relaxed) < share.end) {
+        recruit();
+        const int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
+        if (task < share.end) Run(task, worker);
       }
     }
-    if (finished > 0 && unfinished_.fetch_sub(finished) == finished) unfinished_.notify_one();
   }
 
-  void Finish() {
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    for (int64_t left; (left = unfinished_.load()) != 0;) {
-      if (std::chrono::steady_clock::now() < deadline) {
-        std::this_thread::yield();
-      } else {
-        unfinished_.wait(left);
-      }
-    }
+  void RethrowError() {
     if (error_) std::rethrow_exception(std::move(error_));
   }
 
@@ -69,15 +55,14 @@ class Loop {
 
   void Run(int64_t task, int worker) {
     try {
-      (*body_)(task, worker);
+      body_(task, worker);
     } catch (...) {
       if (!failed_.exchange(true)) error_ = std::current_exception();
     }
   }
 
-  const std::function<void(int64_t, int)>* body_;
+  const std::function<void(int64_t, int)>& body_;
   std::vector<Share> shares_;
-  std::atomic<int64_t> unfinished_;
   std::atomic<bool> failed_ = false;
   std::exception_ptr error_;
 };
@@ -85,26 +70,32 @@ class Loop {
 }  // namespace
 
 Threads::Threads(const Schedule* schedule, int64_t count)
-    : schedule_(schedule), count_(static_cast<int>(std::max<int64_t>(count, 1))) {}
+    : schedule_(schedule),
+      count_(static_cast<int>(std::max<int64_t>(count, 1))),
+      worth_waking_(count_) {}
 
 Threads Threads::AtMost(int64_t count) const {
-  return Threads(schedule_, std::min<int64_t>(count, count_));
+  Threads fewer = *this;
+  fewer.count_ = static_cast<int>(std::clamp<int64_t>(count, 1, count_));
+  return fewer;
 }
 
-Threads Threads::ForBytes(int64_t bytes) const { return AtMost(bytes / kBytesPerThread); }
+Threads Threads::ForBytes(int64_t bytes) const {
+  Threads fewer = AtMost(bytes / kBytesPerWaitingThread);
+  fewer.worth_waking_ = AtMost(bytes / kBytesPerSleepingThread).count_;
+  return fewer;
+}
 
 void Threads::Share(int64_t tasks, const std::function<void(int64_t, int)>& body) const {
   const int workers = static_cast<int>(std::min<int64_t>(count_, tasks));
-  const auto loop = std::make_shared<Loop>(tasks, workers, body);
-  try {
-    for (int worker = 1; schedule_ && worker < workers; ++worker) {
-      (*schedule_)([loop, worker] { loop->Work(worker); });
-    }
-  } catch (const std::bad_alloc&) {
-    // Helpers that did start are using the body, so carry on with fewer rather than unwind.
+  Loop loop(tasks, workers, body);
+  if (schedule_) {
+    RunOnTeam({*schedule_, workers, worth_waking_,
+               [&loop](int worker, const Job::Recruit& recruit) { loop.Work(worker, recruit); }});
+  } else {
+    loop.Work(0, [] {});
   }
-  loop->Work(0);
-  loop->Finish();
+  loop.RethrowError();
 }
 
 void LimitThreadsPerCall(int count) { most_threads_per_call = count; }

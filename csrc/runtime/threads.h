@@ -20,7 +20,8 @@ class Threads {
 
   int count() const { return count_; }
 
-  // As many of these threads as are worth waking for a pass over `bytes` of memory.
+  // As many of these threads as are worth using for a pass over `bytes` of memory. Fewer are worth
+  // waking, and the rest help only amid other loops. That changes no result.
   Threads ForBytes(int64_t bytes) const;
   Threads AtMost(int64_t count) const;
 
@@ -38,7 +39,7 @@ class Threads {
   void Share(int64_t tasks, const std::function<void(int64_t, int)>& body) const;
 
   const Schedule* schedule_ = nullptr;
-  int count_ = 1;
+  int count_ = 1, worth_waking_ = 1;
 };
 
 // Caps the threads that each later call uses.

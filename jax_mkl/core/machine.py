@@ -1,5 +1,6 @@
 """The processor, and how much of it this process may use."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -43,6 +44,15 @@ def thread_cap(root: Path = Path("/")) -> int:
         if not re.fullmatch(r"\s*0*[1-9][0-9]{0,99}\s*", asked):
             raise ValueError(f"JAX_MKL_MAX_THREADS must be a positive integer, got {asked!r}")
         return min(int(asked), _MOST_THREADS)
+    return math.ceil(_cores_at_once(root))
+
+
+def whole_cores(root: Path = Path("/")) -> int:
+    """How many threads can run all the time, without using up the process's quota."""
+    return math.floor(_cores_at_once(root))
+
+
+def _cores_at_once(root: Path) -> float:
     return min([_cores_in_affinity_mask(), *map(_quota, _cgroups(root))])
 
 
@@ -59,13 +69,13 @@ def _text(path: Path) -> str:
         return ""
 
 
-def _quota(cgroup: Path) -> int:
-    """In cores, rounded up. Version 2 has one file for it, and version 1 has two."""
+def _quota(cgroup: Path) -> float:
+    """In cores. Version 2 has one file for it, and version 1 has two."""
     names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     with suppress(ValueError):  # There are no such files, or the quota is "max".
         quota, period = map(int, " ".join(_text(cgroup / name) for name in names).split())
         if quota > 0 and period > 0:
-            return -(-quota // period)
+            return quota / period
     return _MOST_THREADS
 
 

@@ -40,6 +40,7 @@ def _load_extension() -> ModuleType:
         jax.ffi.register_ffi_target(name, handler, platform="cpu")
         jax.ffi.register_ffi_target_as_batch_partitionable(name)
     module.limit_threads(machine.thread_cap())
+    module.set_usable_cores(machine.whole_cores())
     return module
 
 

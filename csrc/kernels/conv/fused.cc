@@ -95,7 +95,8 @@ class FusedConvolution {
     if (tally_ && runs_tally()) buffers.tally = &tally;
     for (const Planned& kernel : plan_->kernels) {
       const Scratch scratch(kernel->scratch_bytes());
-      kernel->RunAndCheck(call_.threads.AtMost(plan_->within_instance), buffers, scratch.get());
+      const Threads threads = call_.threads.ForBytes(plan_->work_in_bytes);
+      kernel->RunAndCheck(threads.AtMost(plan_->within_instance), buffers, scratch.get());
     }
     if (tally_) buffers.tally ? tally.Finish() : tally_.Run(call_.threads);
   }

@@ -7,16 +7,16 @@ namespace {
 
 double Multiplications(const Problem& p) { return 1.0 * p.pixels() * p.filter_size(); }
 
-int UsefulThreads(const Problem& p, const Threads& threads, int64_t instances) {
-  // Waking a thread takes about as long as this many multiplications.
-  constexpr double kPerThread = 2 << 20;
+// How many bytes could be streamed in the time that so many instances take.
+int64_t WorkInBytes(const Problem& p, int64_t instances) {
+  constexpr double kMultiplicationsPerByte = 11;
   // Thin groups leave most of a vector idle.
   const double multiplications = 1.0 * instances * p.pixels() * p.taps() *
                                  std::max<int64_t>(p.steps(), 2) *
                                  std::max<int64_t>(p.output_channels(), 16);
   const int64_t elements = instances * (p.input_size() + p.output_size() + 2 * p.filter_size());
-  const double by_arithmetic = std::min<double>(multiplications / kPerThread, threads.count());
-  return std::max(threads.ForBytes(elements * 2).count(), static_cast<int>(by_arithmetic));
+  const double by_arithmetic = std::min(multiplications / kMultiplicationsPerByte, 1e18);
+  return std::max(elements * 2, static_cast<int64_t>(by_arithmetic));
 }
 
 // For F(2x2, 3x3). Channels repay the transforms of the pixels, and tiles that of the weights.
@@ -113,8 +113,9 @@ Planned PlanKernel(const Problem& p, const Machine& machine, const Threads& thre
 Plan PlanProblem(const Problem& p, const Machine& machine, const Threads& threads) {
   Plan plan{p};
   if (p.instances == 0) return plan;
-  const int for_all = UsefulThreads(p, threads, p.instances),
-            for_one = UsefulThreads(p, threads, 1);
+  plan.work_in_bytes = WorkInBytes(p, p.instances);
+  const int for_all = threads.ForBytes(plan.work_in_bytes).count(),
+            for_one = threads.ForBytes(WorkInBytes(p, 1)).count();
   const double busy = 1.0 * p.instances / CeilDiv(p.instances, for_all);
   if (p.instances > 1 && busy >= 0.8 * for_one) {
     plan.across_instances = static_cast<int>(std::min<int64_t>(for_all, p.instances));

@@ -16,6 +16,7 @@ struct Plan {
   std::vector<Planned> kernels = {};
   // Threads share out either the instances or the work of each one.
   int across_instances = 1, within_instance = 1;
+  int64_t work_in_bytes = 0;  // For Threads::ForBytes.
 };
 
 // For any machine, but oneDNN's kernels are considered only for ThisMachine().

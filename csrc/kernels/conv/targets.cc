@@ -28,10 +28,11 @@ class Convolution {
           problem.filter_grad() && (problem.instances == 0 || problem.inputs == 0);
       if (unwritten && result.size() > 0) std::memset(result.data, 0, result.bytes());
     }
-    const Threads within = call_.threads.AtMost(plan_->within_instance);
+    const Threads threads = call_.threads.ForBytes(plan_->work_in_bytes);
+    const Threads within = threads.AtMost(plan_->within_instance);
     for (const Planned& kernel : plan_->kernels) {
       const Scratch scratch(kernel->scratch_bytes(), plan_->across_instances);
-      call_.threads.AtMost(plan_->across_instances)
+      threads.AtMost(plan_->across_instances)
           .For(problem.instances, [&](int64_t instance, int worker) {
             kernel->RunAndCheck(within, BuffersOf(call_, problem, instance), scratch.get(worker));
           });

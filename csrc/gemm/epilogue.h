@@ -13,6 +13,9 @@ struct Quantization {
   const float* column_scales = nullptr;
   float sum_scale = 1, residual_scale = 1, result_scale = 1;
   int32_t residual_zero = 0, result_zero = 0;
+  // If set, each `example_rows` rows of the result have one of these in place of `sum_scale`.
+  const float* example_scales = nullptr;
+  int64_t example_rows = 1;
 };
 
 struct Epilogue {
@@ -42,7 +45,18 @@ struct EpilogueLoops {
   static void Finish(const Epilogue& epilogue, const Sums& sums);
 };
 
+template <Isa>
+struct ByteEpilogueLoops {
+  // The rows of the result are `result_stride` apart, and `places` is not read.
+  static void Finish(const Epilogue& epilogue, const Sums& sums);
+  // to[i] += factor * row[i], which wraps.
+  static void AddMultiple(const uint32_t* row, uint32_t factor, int64_t size, uint32_t* to);
+};
+
 inline void Finish(const Epilogue& epilogue, const Sums& sums) {
+  if (epilogue.quantization.column_scales) {
+    return JAX_MKL_DISPATCH(ByteEpilogueLoops, Finish)(epilogue, sums);
+  }
   JAX_MKL_DISPATCH(EpilogueLoops, Finish)(epilogue, sums);
 }
 

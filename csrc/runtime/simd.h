@@ -34,6 +34,7 @@ using native::Narrow;
 using native::PairSums;
 using native::Permute;
 using native::Pick;
+using native::RoundToBytes;
 using native::Sqrt;
 using native::TimesPowerOfTwo;
 using native::ToFloat16;

@@ -232,11 +232,25 @@ void Direct::Multiply(Task& task, Range pixels, const Block& block, const Panels
       product.arithmetic = arithmetic_;
       if (ends_in_tile_) product.ending = &ending;
       if (bias) product.addend = Advance(bias, block.Group(group).Outputs(p_).begin * kStepBytes);
+      const void* offsets = nullptr;
       if (task.buffers.zero) {
-        product.addend = task.offsets.For(product, p_, task.buffers, block, panels, group);
+        offsets = task.offsets.For(product, p_, task.buffers, block, panels, group);
       }
+      if (offsets && !task.buffers.example_zeros) product.addend = std::exchange(offsets, nullptr);
       gemm::Multiply(product);
+      if (offsets) AddExampleOffsets(task, product, pixels.begin, offsets);
     }
+  }
+}
+
+void Direct::AddExampleOffsets(const Task& task, const gemm::Product& product, int64_t first_pixel,
+                               const void* unit_offsets) const {
+  const auto add = JAX_MKL_DISPATCH(gemm::ByteEpilogueLoops, AddMultiple);
+  const int64_t each = task.buffers.quantization.example_rows;
+  for (const int64_t place : std::span(product.c.indices, product.rows)) {
+    const uint8_t zero = task.buffers.example_zeros[(first_pixel + place) / each];
+    uint32_t* const sums = static_cast<uint32_t*>(product.c.data) + place * stride_;
+    if (zero) add(static_cast<const uint32_t*>(unit_offsets), zero, product.columns, sums);
   }
 }
 

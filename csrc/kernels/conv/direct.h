@@ -44,6 +44,9 @@ class Direct : public Kernel {
   void LookAhead(Task& task, Range pass, Range pixels, int64_t index, const Block& block) const;
   void Multiply(Task& task, Range pixels, const Block& block, const Panels& panels,
                 float* sums) const;
+  // Makes up for each example's own zero point, given what would make up for one of 1.
+  void AddExampleOffsets(const Task& task, const gemm::Product& product, int64_t first_pixel,
+                         const void* unit_offsets) const;
 
   Windows windows_;
   gemm::Arithmetic arithmetic_;

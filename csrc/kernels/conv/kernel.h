@@ -121,6 +121,7 @@ Planned PlanFilterGrad(const Problem& problem, const Machine& machine, int threa
 Planned PlanWideFilterGrad(const Problem& problem, const Machine& machine, int threads);
 Planned PlanReversedFilterGrad(const Problem& problem, const Machine& machine, int threads);
 Planned PlanDepthwise(const Problem& problem, const Machine& machine, int threads);
+Planned PlanByteDepthwise(const Problem& problem, const Machine& machine, int threads);
 // The `side` of a tile is 4, or with packed weights also 2.
 Planned PlanWinograd(const Problem& problem, const Machine& machine, int threads, int side);
 

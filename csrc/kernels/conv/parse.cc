@@ -31,7 +31,8 @@ enum Operand {
   kYScale,
   kYZero,
   kResidualScale,
-  kResidualZero
+  kResidualZero,
+  kFactors  // Only with an input that is rounded.
 };
 
 bool Equal(Dims first, Dims second) { return std::ranges::equal(first, second); }
@@ -114,7 +115,7 @@ void CheckPackedTypes(const Call& call, const Problem& problem, bool quantized) 
     return quantized ? dtype == DType::kF32 || IsByte(dtype) : dtype == x.dtype;
   };
   const bool fits_floats = x.dtype == DType::kF32 || (x.dtype == w.dtype && !problem.block);
-  Require(quantized ? IsByte(x.dtype) && w.dtype == DType::kI8 : IsFloat(w.dtype) && fits_floats,
+  Require(quantized ? is_value(x.dtype) && w.dtype == DType::kI8 : IsFloat(w.dtype) && fits_floats,
           "there is no kernel for an input ", x, " and weights ", w);
   if (quantized && problem.integer()) {
     return Require(!problem.has_residual && !problem.activation,
@@ -216,13 +217,37 @@ Problem ParsePlain(const Call& call, Direction direction) {
   return Completed(problem, call, written);
 }
 
+// The weights of a depthwise layer of bytes are plain: (*window, 1, channels).
+void ParseDepthwiseChannels(const Call& call, Dims window, Problem& problem) {
+  const Array &x = call.Operand(kX), &w = call.Operand(kW), &y = call.Result(0);
+  const Dims filter = w.dims.last(window.size() + 2);
+  const int64_t channels = problem.groups = filter.back();
+  problem.inputs = problem.outputs = 1;
+  Require(Equal(filter.first(window.size()), window) && filter[window.size()] == 1 &&
+              channels <= kLargest && x.dims.back() == channels && y.dims.back() == channels &&
+              call.Operand(kBias).dims.back() == channels,
+          "the weights ", w, " are not those of a depthwise layer with this window, ", x, " and ",
+          y);
+}
+
+void ParseRounding(const Call& call, Dims instances, Problem& problem) {
+  const Array &x = call.Operand(kX), &factors = call.Operand(kFactors);
+  Require(factors.dtype == DType::kF32 && IsRowOfEach(factors, instances) &&
+              factors.dims.back() == x.dims.back(),
+          "the factors ", factors, " do not fit the input ", x);
+  Require(!problem.integer(), "a result of int32 needs an input of bytes, got ", x);
+  problem.dtype = DType::kU8;
+  problem.examples = problem.batch;
+  problem.finds_ranges = OptionalFlag(call, "finds_ranges");
+}
+
 // The weights are (groups, lines, *window, steps, 16, depth): lines of 16 output channels, and
 // steps of input channels, each one float of any width or four bytes. That order is the
 // same on every machine, and suits every vector width.
 Problem ParsePacked(const Call& call, bool quantized) {
   Problem problem{};
-  const int64_t required = 1 + (quantized ? kResidualZero : kBias);
-  problem.packed = true;
+  const bool rounds = quantized && call.Operand(kX).dtype == DType::kF32;
+  const int64_t terms_end = 1 + (quantized ? kResidualZero : kBias), required = terms_end + rounds;
   problem.bounded_pairs = quantized && OptionalFlag(call, "bounded_pairs");
   problem.has_tap_sums = quantized && OptionalFlag(call, "tap_sums");
   problem.has_residual = std::ssize(call.operands) > required + problem.has_tap_sums;
@@ -242,9 +267,17 @@ Problem ParsePacked(const Call& call, bool quantized) {
 
   const Dims window = ParseWindow(call);
   const int64_t rank = std::ssize(window), leading_axes = x.rank() - rank - 1 - (block > 0);
-  CheckPackedTerms(call, required,
-                   ParseLeadingAxes(x, w, y, w.rank() - rank - 5, leading_axes, problem));
+  problem.packed = !quantized || w.rank() != call.Operand(kBias).rank() + rank + 1;
+  const Dims instances =
+      ParseLeadingAxes(x, w, y, w.rank() - rank - (problem.packed ? 5 : 2), leading_axes, problem);
+  CheckPackedTerms(call, terms_end, instances);
   if (problem.has_tap_sums) CheckTapSums(call.Operand(required), call.Operand(kBias), window);
+  if (rounds) ParseRounding(call, instances, problem);
+  if (!problem.packed) {
+    ParseDepthwiseChannels(call, window, problem);
+    problem.axes = ParseAxes(call, x, y, window);
+    return Completed(problem, call, y);
+  }
 
   const Dims filter = w.dims.last(rank + 5);
   const int64_t outputs = call.Operand(kBias).dims.back(), steps = filter[rank + 2];
@@ -317,6 +350,7 @@ Buffers BuffersOf(const Call& call, const Problem& problem, int64_t instance) {
                           zero_point(kResidualZero, problem.residual_dtype),
                           zero_point(kYZero, problem.result_dtype)};
   buffers.zero += zero_point(kXZero, problem.dtype);
+  if (problem.examples) buffers.source_factors = scales(kFactors);
   return buffers;
 }
 

@@ -1,5 +1,6 @@
 #include "kernels/conv/plan.h"
 
+#include "kernels/conv/rounding.h"
 #include "kernels/conv/windows.h"
 
 namespace jax_mkl::conv {
@@ -88,7 +89,7 @@ Planned PlanOwnKernel(const Problem& problem, const Machine& machine, int thread
 }
 
 Planned PlanKernel(const Problem& p, const Machine& machine, const Threads& threads) {
-  Planned kernel;
+  Planned kernel = PlanByteDepthwise(p, machine, threads.count());
   const auto ask_winograd = [&](bool wanted, int side = 4) {
     if (!kernel && wanted) kernel = PlanWinograd(p.AsForward(), machine, threads.count(), side);
   };
@@ -123,6 +124,9 @@ Plan PlanProblem(const Problem& p, const Machine& machine, const Threads& thread
     plan.within_instance = for_one;
   }
   plan.kernels.push_back(PlanKernel(p, machine, threads.AtMost(plan.within_instance)));
+  if (p.examples) {
+    plan.kernels[0] = WithRoundedSource(p, std::move(plan.kernels[0]), plan.within_instance);
+  }
   if (p.has_bias && plan.kernels[0]->outline().leaves_bias_grad) {
     plan.kernels.push_back(PlanFilterGrad(p.WithoutProducts(), machine, plan.within_instance));
   }

@@ -45,7 +45,7 @@ Problem Problem::WithoutProducts() const {
   Problem rest = Flattened(reverses ? input_pixels() : output_pixels());
   if (reverses) rest.direction = Direction::kForward;
   rest.outputs = reverses ? input_channels() : output_channels();
-  rest.inputs = rest.source_cycles = 0;
+  rest.examples = rest.inputs = rest.source_cycles = 0;
   rest.groups = 1;
   rest.filter = {};
   rest.packed = false;

@@ -67,6 +67,9 @@ struct Problem {
   bool paired = false;
   // What the prologues of the source and the factor take for each vector, or 0 where there is none.
   int source_cycles = 0, factor_cycles = 0;
+  // If set, the source is this many examples of float32, which are first rounded to `dtype`.
+  int64_t examples = 0;
+  bool finds_ranges = false;  // Whether each of them gets a scale and a zero point of its own.
 
   // As the target is named.
   std::string_view operation() const {
@@ -116,6 +119,9 @@ struct Buffers {
   gemm::Quantization quantization = {};
   uint8_t zero = 0;                   // The unsigned byte that stands for zero in the source.
   const int32_t* tap_sums = nullptr;  // Of the weights: for each tap, a row of all output channels.
+  // If set, `zero` is 1, and each example has its own such byte here.
+  const uint8_t* example_zeros = nullptr;
+  const float* source_factors = nullptr;  // For each channel of a source that is rounded.
   // Only for a kernel whose outline says that it runs them. A prologue stands in for its array.
   const norm::Prologue* source_prologue = nullptr;
   const norm::Prologue* factor_prologue = nullptr;

@@ -40,6 +40,15 @@ JAX_MKL_INLINE Vector<T> Narrow(I32 v) {
   return __builtin_convertvector(v, Vector<T>);
 }
 
+// The low byte of each lane's nearest integer, with halves to even. Lanes are within 256 of 0, or
+// else NaN, which gives 0.
+JAX_MKL_INLINE U8 RoundToBytes(F32 a, F32 b, F32 c, F32 d) {
+  // Floats of this size are spaced 1 apart, so the sum's low byte is the rounded value.
+  const auto round = [](F32 v) { return Narrow<uint8_t>(v == v ? (I32)(v + 0x1.8p23f) : I32{}); };
+  const Vector<uint8_t> parts[] = {round(a), round(b), round(c), round(d)};
+  return std::bit_cast<U8>(parts);
+}
+
 JAX_MKL_INLINE F32 FromFloat16(Vector<uint16_t> bits) {
   const I32 wide = Widen<uint16_t>(bits);
   const I32 magnitude = wide & 0x7fff;

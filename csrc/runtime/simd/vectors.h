@@ -28,6 +28,8 @@ using U32 = Vector<uint32_t>;
 // As wide as those, so with twice the lanes.
 typedef int16_t I16 __attribute__((vector_size(sizeof(U32))));
 typedef uint16_t U16 __attribute__((vector_size(sizeof(U32))));
+// And with four times the lanes.
+typedef uint8_t U8 __attribute__((vector_size(sizeof(U32))));
 
 // What an element of type T is computed in.
 template <class T>

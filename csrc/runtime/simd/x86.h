@@ -80,6 +80,15 @@ JAX_MKL_INLINE F32 Pick(F32 v, I32 index) {
   return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)index, v);
 }
 
+JAX_MKL_INLINE U8 RoundToBytes(F32 a, F32 b, F32 c, F32 d) {
+  // NaN converts to the least integer, whose low byte is 0 in 16 bits too.
+  const auto low_bytes = [](F32 x, F32 y) JAX_MKL_INLINE_LAMBDA {
+    return (__m512i)((U16)_mm512_packs_epi32(_mm512_cvtps_epi32(x), _mm512_cvtps_epi32(y)) & 0xff);
+  };
+  const I32 order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  return (U8)Pick((F32)_mm512_packus_epi16(low_bytes(a, b), low_bytes(c, d)), order);
+}
+
 JAX_MKL_INLINE bool Any(I32 mask) {
   return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
 }
@@ -161,6 +170,14 @@ JAX_MKL_INLINE F32 Pick(F32 v, I32 index) { return _mm256_permutevar8x32_ps(v, (
 template <class V>
 JAX_MKL_INLINE V Permute(V low, V high, I32 index) {
   return index < kLanes ? (V)Pick((F32)low, index) : (V)Pick((F32)high, index);
+}
+
+JAX_MKL_INLINE U8 RoundToBytes(F32 a, F32 b, F32 c, F32 d) {
+  const auto low_bytes = [](F32 x, F32 y) JAX_MKL_INLINE_LAMBDA {
+    return (__m256i)((U16)_mm256_packs_epi32(_mm256_cvtps_epi32(x), _mm256_cvtps_epi32(y)) & 0xff);
+  };
+  const I32 order = {0, 4, 1, 5, 2, 6, 3, 7};
+  return (U8)Pick((F32)_mm256_packus_epi16(low_bytes(a, b), low_bytes(c, d)), order);
 }
 
 JAX_MKL_INLINE bool Any(I32 mask) { return !_mm256_testz_si256((__m256i)mask, (__m256i)mask); }

@@ -13,14 +13,15 @@ from jax_mkl.core import arguments
 from jax_mkl.core.activation import ActivationLike, parse_activation
 from jax_mkl.core.arguments import Ints
 from jax_mkl.core.blocked import Blocked
-from jax_mkl.core.packing import AS_GIVEN
+from jax_mkl.core.packing import BYTE_DEPTH
 from jax_mkl.core.routing import BYTES
 from jax_mkl.core.window import Padding
-from jax_mkl.ops.conv import layer, primitives
+from jax_mkl.ops.conv import layer
 from jax_mkl.ops.conv.formulas import Epilogue
-from jax_mkl.ops.conv.weights import Describe, best_packing, parse_weights, repack
+from jax_mkl.ops.conv.weights import Describe, parse_weights
 from jax_mkl.ops.int8 import primitive
-from jax_mkl.ops.int8.scales import byte_array, byte_type, centered, parse_scale, parse_zero_point
+from jax_mkl.ops.int8.groups import arranged
+from jax_mkl.ops.int8.scales import byte_array, byte_type, parse_scale, parse_zero_point
 
 # int32 holds any sum of this many products.
 MOST_PRODUCTS = 2**16
@@ -176,17 +177,9 @@ def _apply(
     rest = [*terms] if residual is None else [*terms, residual]
     epilogue = Epilogue(True, residual is not None, parse_activation(op, activation, np.float32))
 
-    depth = best_packing(packing.shape, w.dtype, geometry).depth
-    w = repack(w, packing, depth)
-    if depth == AS_GIVEN:
-        # Thin groups have a float32 kernel that fills its vectors, and their sums are exact in it.
-        factors = centered(x, x_zero_point).astype(jnp.float32), w.astype(jnp.float32)
-        exact = replace(geometry, precision=jax.lax.Precision.HIGHEST)
-        sums = primitives.apply_filter(primitives.forward, *factors, geometry=exact)
-        y = primitive.finish(sums, *rest, geometry=geometry, epilogue=epilogue, dtype=dtype)
-    else:
+    if packing.depth == BYTE_DEPTH:
         geometry = replace(geometry, filter_first=False)
-        (y,) = primitive.quantized_conv(
-            x, w, *rest, geometry=geometry, epilogue=epilogue, dtype=dtype
-        )
+    else:
+        w, geometry = arranged(packing.unpack(w), geometry)
+    (y,) = primitive.quantized_conv(x, w, *rest, geometry=geometry, epilogue=epilogue, dtype=dtype)
     return layer.from_channels_last(y, layout)

@@ -35,7 +35,7 @@ from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import CustomCall, Shaped
 from jax_mkl.core.derivatives import jvp_of
 from jax_mkl.core.primitive import Op, zero_tangent
-from jax_mkl.core.routing import BYTES, Declined, Route
+from jax_mkl.core.routing import BYTES, Route
 from jax_mkl.ops.conv import formulas, packed, shards
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.geometry import Geometry
@@ -121,15 +121,13 @@ def _route(
     finds_ranges: bool = False,
     bounded_pairs: bool = False,
     has_tap_sums: bool = False,
-) -> Route | Declined:
-    if operands[0].dtype not in BYTES or is_plain(operands[1], geometry):
-        return Declined("there is no kernel for this layer")
+) -> Route:
     call = CustomCall(
         "jax_mkl_quantized_conv",
         _results(*operands, geometry=geometry, dtype=dtype),
         geometry.window.attributes()
         | epilogue.activation.attributes()
-        | {"bounded_pairs": bounded_pairs, "tap_sums": has_tap_sums},
+        | {"bounded_pairs": bounded_pairs, "tap_sums": has_tap_sums, "finds_ranges": finds_ranges},
         batch_axes=geometry.instance_axes,
     )
     return Route(call, call.kernel(*operands))

@@ -20,6 +20,7 @@ from jax_mkl.sweep import (
     attention,
     conv,
     fused,
+    int8,
     norm,
     pool,
     random_bits,
@@ -39,6 +40,7 @@ FAMILIES = {
     "recurrent": recurrent.draw,
     "attention": attention.draw,
     "random_bits": random_bits.draw,
+    "int8": int8.draw,
 }
 # Cases take turns. Convolution has the most implementations, and compiles fastest.
 _TURNS = (
@@ -58,6 +60,7 @@ _TURNS = (
     "recurrent",
     "attention",
     "random_bits",
+    "int8",
 )
 
 

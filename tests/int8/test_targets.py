@@ -26,6 +26,10 @@ VALID = {
         17,
     ),
     "quantized_conv": ([((2, 6, 5), "u1"), ((1, 2, 3, 2, 16, 4), "i1"), *TERMS, BYTES, BYTES], 2),
+    "quantized_conv, depthwise from floats": (
+        [((2, 6, 20), "f4"), ((3, 1, 20), "i1"), *TERMS, CHANNELS, BYTES, BYTES],
+        5,
+    ),
 }
 
 
@@ -34,9 +38,9 @@ def call(target, arrays, **attributes):
     return call_target(target, operands, [result], ATTRIBUTES | attributes)[0]
 
 
-@pytest.mark.parametrize("target", VALID)
-def test_wrong_buffers(target):
-    arrays, value = VALID[target]
+@pytest.mark.parametrize("name", VALID)
+def test_wrong_buffers(name):
+    (arrays, value), target = VALID[name], name.split(",")[0]
     assert call(target, arrays).flat[0] == value
     wrong_calls = [arrays[:2] + arrays[-1:], arrays[:-1] + arrays[-2:]]
     for index, (shape, dtype) in enumerate(arrays):

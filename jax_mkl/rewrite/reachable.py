@@ -29,6 +29,9 @@ _AMBIENT = {
     "haiku._src.base": "frame_stack",
     "keras.src.backend.common.global_state": "GLOBAL_STATE_TRACKER",
 }
+# Keras files masks there by their arrays' addresses, and drops each when its array dies. One that
+# was written back after that would be found by the next array at the same address.
+_KERAS_MASKS = "_keras_mask_dict"
 
 
 class Reachable:
@@ -49,6 +52,7 @@ class Reachable:
                 continue
             stack += [(child, place) for child in _fixed_parts(item)]
             for holder, entries in places(item):
+                entries.pop(_KERAS_MASKS, None)
                 self.contents.setdefault(id(holder), (holder, {}))[1].update(entries)
                 stack += [(v, (holder, key)) for key, v in entries.items() if type(v) not in _PLAIN]
 
@@ -65,7 +69,7 @@ class Reachable:
             holder.extend(entries.values())
             return
         if isinstance(holder, dict) and "__builtins__" not in holder:
-            for key in holder.keys() - entries.keys():
+            for key in holder.keys() - entries.keys() - {_KERAS_MASKS}:
                 del holder[key]
         for key, value in entries.items():
             if not isinstance(holder, type) or vars(holder).get(key) is not value:
@@ -177,7 +181,8 @@ def _slots(kind: type) -> list[Any]:
 def _globals_of(function: types.FunctionType) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Those that it names, also in the user's other modules, without libraries' functions."""
     home = _package(function.__globals__.get("__name__"))
-    if home in _FOREIGN:
+    # Keras's state is all ambient, and its functions lead to tens of thousands of other objects.
+    if home in _FOREIGN or home == "keras":
         return
 
     def is_followed(value: Any) -> bool:

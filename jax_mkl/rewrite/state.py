@@ -133,8 +133,10 @@ class _TracedCall:
         def real(value: Any) -> Any:
             return outputs[value.index] if isinstance(value, _Output) else value
 
-        for place, value in self._stored:
-            write(place, _substitute(value, real))
+        for (holder, key), value in self._stored:
+            # A finaliser may have taken the entry out of a cache since.
+            if not isinstance(holder, dict) or dict.__contains__(holder, key):
+                write((holder, key), _substitute(value, real))
         if self._flattened:
             structure, leaves = self._flattened
             return structure.unflatten(map(real, leaves))

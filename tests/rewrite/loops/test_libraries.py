@@ -1,5 +1,7 @@
 """The recurrent layers of the libraries, against themselves without the rewrite."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -148,3 +150,12 @@ def test_a_batch_that_comes_first_is_not_transposed():
     assert layers_in(program) == 2
     assert f"[{STEPS},{BATCH}," not in program.as_text()
     assert " reverse(" not in program.as_text()
+
+
+def test_no_mask_outlives_its_array():
+    """Keras files a mask under its array's address, where a later array would find it."""
+    state = library("keras.src.backend.common.global_state")
+    before = set(state.get_global_attribute("_keras_mask_dict") or ())
+    jax_mkl.accelerate(lambda x: keras.layers.Masking()(x))(jnp.array(X))
+    gc.collect()
+    assert set(state.get_global_attribute("_keras_mask_dict") or ()) <= before

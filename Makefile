@@ -25,7 +25,7 @@ native_inputs := CMakeLists.txt pyproject.toml jax_mkl/_version.py $(shell find 
 	$(shell find build_support -type f -not -name '*.pyc' -not -name constraints.txt)
 
 .PHONY: test demo bench bench-peers notebooks notebooks-short stress lint install wheel clean
-.PHONY: sanitize sanitize-short sweep
+.PHONY: bench-accuracy peers sanitize sanitize-short sweep
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -38,10 +38,15 @@ demo: $(VENV)/.extra-demo install
 bench: $(VENV)/.extra-bench install
 	$(python) -m benchmarks $(ARGS)
 
-# The peers get an environment of their own, so that their requirements cannot hold JAX back.
-bench-peers: $(VENV)/.extra-bench install
-	$(MAKE) --no-print-directory VENV=$(VENV)-peers JAX= $(VENV)-peers/.extra-peers
+bench-peers: $(VENV)/.extra-bench install peers
 	$(python) -m benchmarks --peer-python $(VENV)-peers/bin/python $(ARGS)
+
+bench-accuracy: $(VENV)/.extra-accuracy install peers
+	$(python) -m benchmarks.accuracy --peer-python $(VENV)-peers/bin/python $(ARGS)
+
+# The peers get an environment of their own, so that their requirements cannot hold JAX back.
+peers:
+	$(MAKE) --no-print-directory VENV=$(VENV)-peers JAX= $(VENV)-peers/.openvino
 
 notebooks: $(VENV)/.extra-notebooks install
 	$(with_venv) $(python) notebooks/run.py $(ARGS)
@@ -111,6 +116,11 @@ $(VENV)-%/.borrows: $(VENV)/.created
 $(VENV)/.extra-%: pyproject.toml build_support/constraints.txt | $(VENV)/.created
 	$(python) build_support/requirements.py $* > $@.txt
 	$(pip_install) --no-compile --requirement $@.txt $(jax_ceiling)
+	@touch $@
+
+# Without its requirements: NumPy is there already, and the other one reports usage.
+$(VENV)/.openvino: $(VENV)/.extra-peers
+	$(pip_install) --no-compile --no-deps openvino
 	@touch $@
 
 # Editable, so that a change to Python source needs no rebuild. The stamp takes the time at which

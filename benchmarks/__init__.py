@@ -16,6 +16,10 @@ ours, ratios refer to the first chosen one that uses jax_mkl, in the order of `-
 "another build", which runs our own tasks with the jax_mkl that is installed in that interpreter.
 With `--against-as PEER` it runs that peer's tasks instead.
 
+The suites on inference keep the peers' converted models in `build/benchmarks/cache`, or in the
+folder that `BENCHMARKS_CACHE` names. `python -m benchmarks.accuracy` compares the outputs of
+pretrained models.
+
 Adding a suite
 --------------
 Add `benchmarks/suites/NAME.py` (names that start with `_` are not suites) and define `SUITE`:
@@ -44,6 +48,7 @@ Add `benchmarks/suites/NAME.py` (names that start with `_` are not suites) and d
   import frameworks inside the methods, and make the inputs from a seed.
 - `benchmarks.tasks` has the helpers for JAX, PyTorch and TensorFlow.
 - A row that derives from `_one_line.StockRow` also runs its `xla` tasks under `enable()`.
-- Another peer (ONNX Runtime, `torch.compile`) is one more `Peer(...)` in the suite's own file.
-- `Suite(footprint=True)` adds compile time and peak memory; `notes` adds derived figures.
+- Another peer (such as `torch.compile`) is one more `Peer(...)` in the suite's own file.
+- `Suite(footprint=True)` adds compile time and peak memory, `tail=True` adds the 99th percentile,
+  and `notes` adds derived figures.
 """

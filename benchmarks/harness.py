@@ -40,7 +40,6 @@ _CPU_ONLY = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 # Or a compile time could be that of reading an earlier run's program.
 _NO_STORED_PROGRAMS = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 _FEWEST_TURNS = 3
-_NARROW_TOLERANCE = 2e-2
 
 
 class BenchmarkError(Exception):
@@ -231,7 +230,8 @@ class Harness:
                 continue
             try:
                 if process.peer.narrow:
-                    check_equal(process.take_results()[:1], expected[:1], _NARROW_TOLERANCE)
+                    tolerance = process.peer.narrow_tolerance
+                    check_equal(process.take_results()[:1], expected[:1], tolerance)
                 else:
                     check_equal(process.take_results(), expected, row.tolerance)
             except BenchmarkError as error:
@@ -254,6 +254,9 @@ class Harness:
                 median = process.ask("turn", seconds / turns)
                 spent[process] += time.perf_counter() - start
                 measurements[process.peer.name].turn_seconds.append(median)
+        for process in spent:
+            measurement = measurements[process.peer.name]
+            measurement.p99_seconds, measurement.calls = process.ask("tail")
 
     def _profile(
         self, measurements: dict[str, Measurement], processes: Sequence[PeerProcess]

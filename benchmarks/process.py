@@ -1,5 +1,7 @@
-"""Call a function in a process of its own, which may be another interpreter's."""
+"""Call a function in a new process, and measure the memory of this one."""
 
+import ctypes
+import gc
 import os
 import pickle
 import subprocess
@@ -31,6 +33,22 @@ def private_output() -> int:
     copy = os.dup(1)
     os.dup2(2, 1)
     return copy
+
+
+def memory_bytes(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+def reset_peak_memory() -> int | None:
+    """Give free memory back and return what stays resident; None without Linux and glibc."""
+    gc.collect()
+    try:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    except (AttributeError, OSError):
+        return None
+    return memory_bytes("VmRSS")
 
 
 if __name__ == "__main__":

@@ -97,6 +97,12 @@ class Report:
                 f"({self.suite.ours.label}).",
                 self._time_table(results),
             ]
+            if self.suite.tail:
+                parts += [
+                    f"Median and 99th percentile in {self.suite.unit}; in brackets, the number of "
+                    "calls. Of fewer than 100 calls, that percentile is the slowest.",
+                    self._cells(results, self._tail),
+                ]
             if self.suite.footprint:
                 parts += [
                     "Peak memory of a call in MB, above its inputs:",
@@ -116,11 +122,19 @@ class Report:
         return "\n\n".join(parts) + "\n"
 
     def _table(self, results: Results, figure: Callable[[Measurement], float | None]) -> str:
+        return self._cells(results, lambda m: "-" if (v := figure(m)) is None else _number(v))
+
+    def _cells(self, results: Results, cell: Callable[[Measurement], str]) -> str:
         lines = [["Row", *(peer.label for peer in self.peers)]]
         for row, by_peer in results.items():
-            values = [figure(by_peer[p.name]) if p.name in by_peer else None for p in self.peers]
-            lines.append([row, *("-" if value is None else _number(value) for value in values)])
+            cells = (cell(by_peer[p.name]) if p.name in by_peer else "-" for p in self.peers)
+            lines.append([row, *cells])
         return markdown_table(lines)
+
+    def _tail(self, measurement: Measurement) -> str:
+        scale = _UNITS_PER_SECOND[self.suite.unit]
+        median, tail = (_number(s * scale) for s in (measurement.seconds, measurement.p99_seconds))
+        return f"{median}, {tail} ({measurement.calls})"
 
     def _time_table(self, results: Results) -> str:
         ours = self.suite.ours

@@ -22,6 +22,7 @@ class Peer:
     environment: Mapping[str, str] = field(default_factory=dict)
     optional: bool = False  # runs under --peer-python, and is skipped where not installed
     narrow: bool = False  # in a narrower type: only its first result is checked, loosely
+    narrow_tolerance: float = 2e-2
     counted: bool = False  # is asked for its task's `multiplications`
     profiled: bool = False  # is asked for its task's `time_shares`
 
@@ -53,6 +54,8 @@ class Task:
     calls: int = 1  # a run that repeats the work is reported per repetition
     multiplications: Callable[[], Mapping[str, int]] | None = None  # by whose kernel does them
     time_shares: Callable[[], Mapping[str, float]] | None = None  # by kind of op, from 0 to 1
+    elapsed: Callable[[Any], float] | None = None  # from its result, for a run that times itself
+    figures: Mapping[str, float] | None = None  # whatever else the suite's notes report
 
 
 class Row(Protocol):
@@ -77,6 +80,9 @@ class Measurement:
     checked_against: str | None = None
     multiplications: Mapping[str, int] | None = None
     time_shares: Mapping[str, float] | None = None
+    figures: Mapping[str, float] | None = None
+    p99_seconds: float | None = None  # over the calls of all turns
+    calls: int = 0  # how many those are
 
     @property
     def seconds(self) -> float:
@@ -97,6 +103,10 @@ class Suite:
     # Report compile time and peak memory. Every row then gets new processes, since a framework's
     # pool of memory left by one row would hide what the next one needs.
     footprint: bool = False
+    tail: bool = False  # report the 99th percentile
+    # A call this long is hardly slowed by being the first of its turn, so it is not made again.
+    # Work that touches much fresh memory, as a training step does, needs the most.
+    unaffected_seconds: float = 5.0
     notes: Callable[[Results], Sequence[str]] | None = None  # lines to print under the table
     ours: Peer = JAX_MKL  # whose time the others' are divided by
     charted: Sequence[Peer] | None = None  # where all of them would crowd the chart

@@ -1,7 +1,5 @@
 """The process of one peer. It answers the harness's requests, one line of JSON each."""
 
-import ctypes
-import gc
 import importlib
 import importlib.util
 import json
@@ -10,17 +8,18 @@ import statistics
 import sys
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.process import memory_bytes, private_output, reset_peak_memory
 from benchmarks.suite import Peer, Task, load_suite
 
 _WARM_UP_SECONDS = 0.1
 _LONG_CALL_SECONDS = 0.5  # one such call is warm-up enough
-_UNAFFECTED_SECONDS = 5.0
+_SETTLING_SECONDS = 0.05  # for the threads of one spelling to stop spinning before another's trial
 
 
 def time_calls(task: Task, seconds: float) -> list[float]:
@@ -29,27 +28,29 @@ def time_calls(task: Task, seconds: float) -> list[float]:
     deadline = time.perf_counter() + seconds
     while True:
         start = time.perf_counter()
-        task.run()
-        end = time.perf_counter()
-        samples.append(end - start)
+        if task.elapsed:
+            samples.append(task.elapsed(task.run()))
+            end = time.perf_counter()
+        else:
+            task.run()
+            end = time.perf_counter()
+            samples.append(end - start)
         if end >= deadline:
             return samples
 
 
-def _memory_bytes(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+def _fastest(tasks: Sequence[Task], unaffected_seconds: float) -> Task:
+    def trial(task: Task) -> tuple[float, Task]:
+        time.sleep(_SETTLING_SECONDS)
+        return min(time_calls(task, _WARM_UP_SECONDS / 2)), task
 
-
-def _reset_peak_memory() -> int | None:
-    """Give free memory back and return what stays resident; None without Linux and glibc."""
-    gc.collect()
-    try:
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-    except (AttributeError, OSError):
-        return None
-    return _memory_bytes("VmRSS")
+    for task in tasks:
+        task.run()
+    trials = [trial(task) for task in tasks]
+    # A second round, so that one disturbed call does not cost a peer its best spelling.
+    if any(seconds < unaffected_seconds for seconds, _ in trials):
+        trials += [trial(task) for task in tasks]
+    return min(trials, key=lambda each: each[0])[1]
 
 
 def installation() -> list[str]:
@@ -62,6 +63,7 @@ class Worker:
     """Each public method is a request."""
 
     task: Task
+    samples: list[float]  # of the task's timed calls
 
     def __init__(self, suite_module: str, peer_json: str) -> None:
         self.suite = load_suite(suite_module)
@@ -83,18 +85,15 @@ class Worker:
         if not tasks:
             return None
         if len(tasks) > 1:
-            for task in tasks:
-                task.run()
-            # In two rounds, so that one disturbed call does not cost a peer its best spelling.
-            trials = [(min(time_calls(task, _WARM_UP_SECONDS / 2)), task) for task in tasks * 2]
-            tasks = [min(trials, key=lambda trial: trial[0])[1]]
+            tasks = [_fastest(tasks, self.suite.unaffected_seconds)]
         self.task = task = tasks[0]
+        self.samples = []
 
-        resident = _reset_peak_memory()
+        resident = reset_peak_memory()
         start = time.perf_counter()
         result = task.run()
         first_call_seconds = time.perf_counter() - start
-        peak_bytes = None if resident is None else _memory_bytes("VmHWM") - resident
+        peak_bytes = None if resident is None else memory_bytes("VmHWM") - resident
         np.savez(results_path, *task.export(result))
         del result
         if first_call_seconds < _LONG_CALL_SECONDS:
@@ -104,24 +103,29 @@ class Worker:
             "compile_seconds": task.compile_seconds,
             "peak_bytes": peak_bytes,
             "multiplications": task.multiplications() if self.peer.counted else None,
+            "figures": task.figures,
         }
 
     def turn(self, seconds: float) -> float:
         samples = time_calls(self.task, seconds)
         # The first call finds the caches full of another peer's data, and a virtual machine may
         # have taken its freed pages back. Only a very long call is hardly slowed by that.
-        if len(samples) == 1 and samples[0] < _UNAFFECTED_SECONDS:
+        if len(samples) == 1 and samples[0] < self.suite.unaffected_seconds:
             samples += time_calls(self.task, 0)
-        return statistics.median(samples[1:] or samples) / self.task.calls
+        kept = [sample / self.task.calls for sample in samples[1:] or samples]
+        self.samples += kept
+        return statistics.median(kept)
+
+    def tail(self) -> tuple[float, int]:
+        """The time that 99% of the timed calls kept within, and their number."""
+        return float(np.percentile(self.samples, 99, method="inverted_cdf")), len(self.samples)
 
     def profile(self) -> Mapping[str, float] | None:
         return self.task.time_shares() if self.task.time_shares else None
 
 
 def main() -> None:
-    # Libraries print to standard output, so the replies get a private copy of it.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    replies = os.fdopen(private_output(), "w")
     # A rewrite that fails only warns, and then stock JAX would be timed under our name.
     warnings.filterwarnings("error", "jax_mkl", RuntimeWarning)
     worker = Worker(*sys.argv[1:])

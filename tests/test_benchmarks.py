@@ -2,9 +2,12 @@
 
 import json
 import math
+import os
 import sys
 import sysconfig
 import textwrap
+import threading
+from dataclasses import asdict, astuple
 
 import jax
 import numpy as np
@@ -12,19 +15,36 @@ import pytest
 
 import jax_mkl
 from benchmarks import __main__ as command_line
+from benchmarks.accuracy.__main__ import misses
+from benchmarks.accuracy.distance import Distance, distance
 from benchmarks.harness import ISAS, BenchmarkError, Harness, Settings, check_equal
+from benchmarks.process import in_new_process
 from benchmarks.report import Report, speedups
-from benchmarks.suite import JAX_MKL, PYTORCH, XLA, Measurement, Suite, load_suite, suite_modules
+from benchmarks.suite import (
+    JAX_MKL,
+    PYTORCH,
+    XLA,
+    Measurement,
+    Suite,
+    Task,
+    load_suite,
+    suite_modules,
+)
 from benchmarks.suites import (
     attention_memory,
     batch_scaling,
     compilation,
     convolution_sweep,
+    inference,
+    inference_threads,
     models,
     spellings,
 )
 from benchmarks.suites._models.counting import multiplications_by_owner
+from benchmarks.suites._served.cache import cached
+from benchmarks.suites._served.models import MINILM, VIT
 from benchmarks.tasks import random_array
+from benchmarks.worker import Worker
 
 EXPECTED = np.array([100, 1, 0, -np.inf, np.nan], np.float32)
 
@@ -149,6 +169,7 @@ def test_peers_are_checked_and_timed_and_an_absent_one_is_skipped(measure, capsy
     assert [len(m.turn_seconds) for m in measurements.values()] == [2, 2]
     assert measurements["first"].detail == "1"  # the allocator's settings reached the process
     assert measurements["second"].checked_against == "first"
+    assert all(m.calls >= 2 and m.p99_seconds > 0 for m in measurements.values())
     assert "Skipping Absent" in capsys.readouterr().err
 
 
@@ -354,3 +375,83 @@ def test_sweep_gives_the_default_no_credit_for_beating_autotuning():
     mean, worst = convolution_sweep.SUITE.notes(results)
     assert "2.000x" in mean
     assert worst.startswith("b: 4.00")
+
+
+def test_the_percentile_is_over_the_calls_of_all_turns_as_they_time_themselves():
+    worker = Worker(inference.__name__, json.dumps(asdict(JAX_MKL)))
+    seconds = iter(range(1200, 1000, -1))
+    worker.task, worker.samples = Task(lambda: next(seconds), list, calls=2, elapsed=float), []
+    medians = [worker.turn(0) for _ in range(200)]
+    assert (medians[0], medians[-1]) == (600, 500.5)
+    assert worker.tail() == (599, 200)
+
+
+def test_inference_gives_the_percentile_and_each_batchs_ratios():
+    suite, peers = inference.SUITE, inference.SUITE.peers[:2]
+    results = {
+        name: {
+            "jax_mkl": Measurement([0.002], p99_seconds=0.005, calls=300),
+            "onnxruntime": Measurement([0.002 * ratio], p99_seconds=0.04, calls=7),
+        }
+        for name, ratio in [("A, 1x16", 8), ("B, 1x16", 0.5), ("A, 16x16", 3)]
+    }
+    text = Report(suite, peers, {}, Settings(), {"default": results}).markdown()
+    assert "| 2.00, 5.00 (300) | 16.0, 40.0 (7) |" in text
+    assert "Batch 1, ONNX Runtime: 2.00x on average; the worst row is B, 1x16, at 0.50x." in text
+    assert "Batch 16, ONNX Runtime: 3.00x on average" in text
+
+
+def test_four_callers_overlap_and_each_has_its_own_input():
+    together = threading.Barrier(4)
+
+    def predict(tokens, mask):
+        together.wait(timeout=60)
+        return tokens
+
+    task = inference_threads.Concurrent(MINILM, 1, 2).task(predict, (np.int32([4, 8]), None), "")
+    assert np.array(task.export(task.run())).tolist() == [[1, 2], [2, 4], [3, 6], [4, 8]]
+
+
+# As published. MiniLM's pooler, which a sentence's embedding does not use, is left out.
+@pytest.mark.parametrize(("model", "count"), [(VIT, 86_567_656), (MINILM, 22_713_216 - 385 * 384)])
+def test_transformers_have_the_usual_number_of_weights(model, count):
+    assert sum(map(math.prod, model.shapes().values())) == count
+
+
+def test_a_cached_file_is_made_once_and_never_in_part(tmp_path, monkeypatch):
+    def interrupted(path):
+        path.write_text("a part")
+        raise OSError("no space")
+
+    monkeypatch.setenv("BENCHMARKS_CACHE", str(tmp_path))
+    with pytest.raises(OSError, match="no space"):
+        cached("file", interrupted)
+    assert not list(tmp_path.iterdir())
+    cached("file", lambda path: path.write_text("whole"))
+    assert cached("file", interrupted).read_text() == "whole"
+
+
+def test_a_new_process_gives_its_result_or_its_error():
+    assert in_new_process(print, "a library's chatter") is None
+    assert in_new_process(os.getpid) != os.getpid()
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        in_new_process(divmod, 1, 0)
+
+
+def test_distance_between_outputs():
+    found = distance(np.float32([[4, 3], [0, 20]]), np.float32([[3, 4], [0, 10]]))
+    assert astuple(found) == pytest.approx((1, (2**0.5 / 5 + 1) / 2, 0.98, 0.96, 1))
+
+
+def test_accuracy_holds_int8_to_the_peers_closest_and_nan_is_a_miss():
+    errors = {
+        "ONNX Runtime, float32": 1e-6,
+        "ONNX Runtime, int8, 7-bit weights": 0.3,
+        "ONNX Runtime, int8, 8-bit weights": 0.1,
+        "freeze, float32": math.nan,
+        "freeze, int8, calibrated": 0.2,
+        "freeze, int8, at each call": 0.1,
+    }
+    first, second = misses({label: Distance(e, e, 1, 1, 1) for label, e in errors.items()})
+    assert first.startswith("freeze, float32 is not within")
+    assert second.startswith("freeze, int8, calibrated has a greater")

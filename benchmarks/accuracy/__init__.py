@@ -1,6 +1,6 @@
 """How close `freeze` stays to stock JAX on pretrained models: `python -m benchmarks.accuracy`.
 
-It needs the extras `bench` and `examples`, and downloads 540 MB from the Hugging Face Hub.
+`make bench-accuracy` installs what it needs. It downloads 540 MB from the Hugging Face Hub.
 ONNX Runtime runs under `--peer-python`. Its outputs and stock JAX's are kept in
 `build/benchmarks/cache`, or in the folder that `BENCHMARKS_CACHE` names, so a second run computes
 only `freeze`'s.

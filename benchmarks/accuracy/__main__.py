@@ -50,7 +50,7 @@ def _measure(case: Case, modes: Sequence[str], peer_python: str) -> dict[str, Di
     return {label: distance(each, case.stock_outputs) for label, each in outputs.items()}
 
 
-def _misses(distances: Mapping[str, Distance]) -> Iterator[str]:
+def misses(distances: Mapping[str, Distance]) -> Iterator[str]:
     """ONNX Runtime is held to the float32 tolerance too, which shows that its model is the same."""
     theirs = [each for label, each in distances.items() if f"{ONNX_RUNTIME}, int8" in label]
     closest = min(each.relative_error for each in theirs)
@@ -77,12 +77,12 @@ def main() -> bool:
     parts, figures, missed = ["# Accuracy on pretrained models", f"{hardware()}."], {}, False
     for case in map(CASES.get, options.models):
         distances = _measure(case, options.modes, options.peer_python)
-        misses = [f"- {miss}" for miss in _misses(distances)]
-        section = [f"## {case.checkpoint}", _table(case, distances), "\n".join(misses)]
+        notes = [f"- {miss}" for miss in misses(distances)]
+        section = [f"## {case.checkpoint}", _table(case, distances), "\n".join(notes)]
         parts.append("\n\n".join(filter(None, section)))
         print(parts[-1], end="\n\n", flush=True)
         figures[case.checkpoint] = {label: asdict(each) for label, each in distances.items()}
-        missed |= bool(misses)
+        missed |= bool(notes)
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "accuracy.md").write_text("\n\n".join(parts) + "\n")
     (options.output / "accuracy.json").write_text(json.dumps(figures, indent=1) + "\n")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from benchmarks.suites._served import engines, in_onnx
-from benchmarks.suites._served.models import Inputs, Transformer
+from benchmarks.suites._served.models import Inputs, Transformer, channels_first
 
 FLOAT32 = "float32"
 
@@ -21,9 +21,8 @@ def onnxruntime_outputs(
             paths[f"int8, at each call, {weights}"] = files.dynamic_int8(in_onnx.PLAIN, seven_bits)
         else:
             paths[f"int8, calibrated, {weights}"] = files.static_int8(calibration, seven_bits)
-    outputs = {}
+    outputs, examples = {}, [channels_first(each) for each in inputs]
     for variant, path in paths.items():
-        session = engines.onnxruntime_session(path, files.model, inputs[0])
-        feeds = (in_onnx.feed(files.model, each) for each in inputs)
-        outputs[variant] = np.concatenate([session.run(None, feed)[0] for feed in feeds])
+        predict = engines.in_onnxruntime(path, files.model, examples[0])
+        outputs[variant] = np.concatenate([predict(*each) for each in examples])
     return outputs

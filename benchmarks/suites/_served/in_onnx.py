@@ -14,7 +14,7 @@ from benchmarks.process import in_new_process
 from benchmarks.suites._served.cache import cached, checksum
 from benchmarks.suites._served.models import Inputs, Model, Transformer, ViT, channels_first
 
-PLAIN, FUSED, MULTI_HEAD = "plain", "Attention", "MultiHeadAttention"
+GRAPHS = PLAIN, FUSED, MULTI_HEAD = "plain", "Attention", "MultiHeadAttention"
 
 
 def has_vnni() -> bool:
@@ -35,7 +35,8 @@ class Files:
 
     def static_int8(self, calibration: Sequence[Inputs], seven_bits: bool) -> Path:
         name = f"static-{8 - seven_bits}-bits-{checksum(chain(*calibration))}"
-        examples = [feed(self.model, inputs) for inputs in calibration]
+        names = self.model.free_axes
+        examples = [dict(zip(names, channels_first(each), strict=True)) for each in calibration]
         return self._cached(name, _quantise_statically, self.float32(), examples, seven_bits)
 
     def dynamic_int8(self, graph: str, seven_bits: bool) -> Path:
@@ -45,10 +46,6 @@ class Files:
     def _cached(self, kind: str, make: Callable[..., None], *arguments: Any) -> Path:
         name = f"{self.model.stem}-{self.origin}-{kind}-{version('onnxruntime')}.onnx"
         return cached(name, lambda path: in_new_process(make, path, *arguments))
-
-
-def feed(model: Model, inputs: Inputs) -> dict[str, Any]:
-    return dict(zip(model.free_axes, channels_first(inputs), strict=True))
 
 
 def _export(path: Path, model: Model, weights: Any) -> None:

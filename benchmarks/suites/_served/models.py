@@ -61,6 +61,7 @@ class Model(ABC):
 
 
 def channels_first(inputs: Inputs) -> Inputs:
+    """Images in the peers' own layout. Tokens, which have two axes, stay as they are."""
     return tuple(np.ascontiguousarray(np.moveaxis(x, -1, 1)) for x in inputs)
 
 

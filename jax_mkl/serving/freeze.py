@@ -1,8 +1,10 @@
 """``freeze``: its arguments, and the first program."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -10,6 +12,10 @@ from jax.typing import DTypeLike
 from jax_mkl.core import arguments
 from jax_mkl.rewrite.accelerate import original
 from jax_mkl.serving.frozen import Frozen
+from jax_mkl.serving.int8.calibration import check_calibration
+from jax_mkl.serving.int8.keeping import parse_keep_float
+from jax_mkl.serving.int8.layers import Int8Layers
+from jax_mkl.serving.int8.workflow import quantised
 from jax_mkl.serving.layers import FloatLayers
 from jax_mkl.serving.model import Model
 from jax_mkl.serving.signature import split_call
@@ -21,6 +27,7 @@ def freeze(
     dtype: DTypeLike | None = None,
     calibration: Iterable[Sequence[Any]] | None = None,
     winograd: bool = True,
+    keep_float: Iterable[int | str] | int | str | None = None,
 ) -> Frozen:
     """Prepare a model for inference: fold its norms, pack its weights, and run it on our kernels.
 
@@ -36,6 +43,9 @@ def freeze(
         calibration: For ``int8``, tuples of arguments from which to take the activations' scales.
             Without them, scales are found at each call, for each example alone.
         winograd: Allows Winograd's F(4x4, 3x3), which is faster and has a larger rounding error.
+        keep_float: For ``int8``, layers that stay in floating point. Each entry is a layer's number
+            in ``explain()``, which may count from the end, or a pattern such as ``"block*/conv1"``
+            for some of the scopes in its ``where``. ``explain()`` also gives each layer's error.
 
     Example:
         >>> import jax, jax.numpy as jnp, jax_mkl
@@ -48,11 +58,18 @@ def freeze(
         raise TypeError(f"freeze: fn must be callable, got {fn!r}")
     winograd = arguments.flag("freeze", "winograd", winograd)
     narrow = _parse_dtype(dtype)
-    if calibration is not None and narrow != np.int8:
-        raise ValueError(f"freeze: calibration needs dtype=int8, got dtype={dtype!r}")
-    example, _ = split_call(example_args, {})
+    kept = parse_keep_float(keep_float)
+    for name, is_given in ("calibration", calibration is not None), ("keep_float", bool(kept)):
+        if is_given and narrow != np.int8:
+            raise ValueError(f"freeze: {name} needs dtype=int8, got dtype={dtype!r}")
+    check_calibration(calibration)
+    example, arrays = split_call(example_args, {})
     model = Model(original(fn)[0], example, winograd)
-    frozen = Frozen(lambda signature: model.prepared(signature, FloatLayers(narrow)), example)
+    layers: Callable[[], FloatLayers] = partial(FloatLayers, narrow)
+    if narrow == np.int8:
+        with jax.core.eval_context():
+            layers = partial(Int8Layers, quantised(model, example, arrays, calibration, kept))
+    frozen = Frozen(lambda signature: model.prepared(signature, layers()), example)
     frozen._program(example)
     return frozen
 

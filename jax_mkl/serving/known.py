@@ -120,6 +120,14 @@ class Store:
                 operand.readers.append(step)
         return self._steps[operation, operands].results
 
+    def adopt(self, array: jax.Array, source: Known, inverse: Inverse) -> Known:
+        """An array that was computed from ``source`` elsewhere, and so is never let go of."""
+        operation = Operation(object(), lambda _: [array], inverse)
+        (known,) = self.derive(operation, source, avals=[jax.typeof(array)])
+        self._arrays[known] = array
+        self._needed_for_inverses.add(known)
+        return known
+
     def array(self, known: Known) -> Any:
         """The same object each time, until ``keep_only`` lets go of it."""
         if known.literal is not None:

@@ -130,17 +130,18 @@ class Model:
         staged = self.staged(rewritten, layers)
         self._used.update(staged.used)
         self.store.keep_only(self._used)
-        function, weights, backend = staged.function(), staged.weights, self._rewriter.backend
+        explain = partial(self.explained, staged, signature, layers.notes)
+        function = compiled(staged.function())
+        return Prepared(function, staged.weights, rewritten.result_structure, explain)
 
-        def explain() -> report.FrozenExplanation:
-            arrays = [
-                jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type)
-                for a in signature.avals
-            ]
-            with using(backend):
-                return report.explained(function, (weights, arrays), layers.notes)
-
-        return Prepared(compiled(function), weights, rewritten.result_structure, explain)
+    def explained(
+        self, staged: Staged, signature: Signature, notes: Sequence[report.LayerNote]
+    ) -> report.FrozenExplanation:
+        arrays = [
+            jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in signature.avals
+        ]
+        with using(self._rewriter.backend):
+            return report.explained(staged.function(), (staged.weights, arrays), notes)
 
 
 def _as_result(leaf: Any) -> jax.Array:

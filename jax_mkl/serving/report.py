@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,12 +14,16 @@ from jax_mkl.rewrite.report.row import Row
 
 _SCOPE = "frozen_layer_"
 _NOTED = re.compile(rf"/?{_SCOPE}(\d+)")
+_OP_SCOPE = "frozen_op_"
+_NAMED = re.compile(rf"/?{_OP_SCOPE}(\w+)")
 
 
 @dataclass(frozen=True)
 class LayerNote:
     op: str
     dtype: np.dtype  # Of its weights.
+    error: float | None = None
+    why_float: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,13 @@ class FrozenRow(Row):
 
     layer: int | None = None
     dtype: np.dtype | None = None
+    # For a layer in int8: the length of its own error, over that of its result in floats.
+    error: float | None = None
+    why_float: str | None = None  # For a layer that dtype=int8 has left in floating point.
+
+    def _own_cells(self) -> tuple[str, str, str]:
+        error = "" if self.error is None else f"{self.error:.2%}"
+        return "" if self.layer is None else str(self.layer), str(self.dtype or ""), error
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,9 +48,9 @@ class FrozenExplanation(Explanation):
     def _cells(self) -> list[Sequence[str]]:
         headings, *lines = super()._cells()
         return [
-            ("layer", "weights", *headings),
+            ("layer", "weights", "error", *headings, "why not int8"),
             *(
-                ("" if row.layer is None else str(row.layer), str(row.dtype or ""), *cells)
+                (*row._own_cells(), *cells, row.why_float or "")
                 for row, cells in zip(self.rows, lines, strict=True)
             ),
         ]
@@ -54,15 +65,28 @@ def noting(notes: list[LayerNote], note: LayerNote) -> AbstractContextManager[An
     return jax.named_scope(f"{_SCOPE}{len(notes) - 1}")
 
 
+def naming(op: str | None) -> AbstractContextManager[Any]:
+    """The op that is traced inside is reported under this name."""
+    return jax.named_scope(f"{_OP_SCOPE}{op}") if op else nullcontext()
+
+
+def number_in(scopes: str) -> int | None:
+    """That of the layer to which an op belongs."""
+    found = _NOTED.search(scopes)
+    return int(found[1]) if found else None
+
+
 def explained(
     function: Callable[..., Any], operands: Sequence[Any], notes: Sequence[LayerNote]
 ) -> FrozenExplanation:
     def frozen_row(row: Row) -> FrozenRow:
-        if (found := _NOTED.search(row.where)) is None:
+        if named := _NAMED.search(row.where):
+            where = _NAMED.sub("", row.where)
+            row = replace(row, op=named[1], where=where, inputs=row.inputs[:1], fused=())
+        if (index := number_in(row.where)) is None:
             return FrozenRow(**vars(row))
-        index, where = int(found[1]), _NOTED.sub("", row.where)
-        plain = replace(row, op=notes[index].op, where=where, inputs=row.inputs[:1])
-        return FrozenRow(**vars(plain), layer=index, dtype=notes[index].dtype)
+        plain = replace(row, where=_NOTED.sub("", row.where), inputs=row.inputs[:1])
+        return FrozenRow(**vars(plain) | vars(notes[index]), layer=index)
 
     found = explain(function, *operands)
     return FrozenExplanation(tuple(map(frozen_row, found.rows)), found.advice, found._program)

@@ -6,13 +6,13 @@ from typing import Any
 from jax import lax
 
 from jax_mkl.core.backend import Backend
-from jax_mkl.core.routing import is_ruled_out
+from jax_mkl.core.routing import KERNEL_FLOATS, is_ruled_out
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.general import Recognized, channels_last, recognize
 from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.rewrite.graph import Graph, Node
 from jax_mkl.rewrite.layouts import permuted, permuted_type
-from jax_mkl.rewrite.patterns import single, upsampling
+from jax_mkl.rewrite.patterns import frozen_weights, single, upsampling
 from jax_mkl.rewrite.patterns.layer import Product, replace_layer
 from jax_mkl.rewrite.patterns.padding import Padded
 from jax_mkl.rewrite.patterns.upsampling import Summed
@@ -25,12 +25,18 @@ def replace_all(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd)
         is_layer = (
             isinstance(found, Recognized)
             and found.op is not primitives.filter_grad
-            and (rule is not None or _has_faster_gradient(found, backend))
+            and (rule is not None or _is_frozen(node, backend) or _has_faster_gradient(found, backend))
         )
         if is_layer and (product := next(filter(None, _products(node, fuses, winograd)), None)):
             replace_layer(graph, node, product, backend, fuses)
         elif rule:
             single.replace(graph, node, rule)
+
+
+def _is_frozen(node: Node, backend: Backend) -> bool:
+    """It is a layer at every size, so that all sizes share its folded weights."""
+    has_kernel = backend == "auto" and node.output.dtype in KERNEL_FLOATS
+    return has_kernel and frozen_weights.operand_of(node.eqn) == 1
 
 
 def _has_faster_gradient(found: Recognized, backend: Backend) -> bool:

@@ -15,11 +15,30 @@ struct RunTap {
   int64_t index;
 };
 
+// Whether neighbouring pixels of a run read the same inputs through a window of a common width.
+// Each input is then loaded once, for all the taps that read it.
+bool Slides(const Problem& p) {
+  const Axis& width = p.axes[2];
+  return !p.filter_grad() && p.dtype == DType::kF32 && p.inputs * p.outputs == 1 &&
+         p.groups % kLanes == 0 && (width.taps == 3 || width.taps == 5) && width.stride <= 2 &&
+         width.dilation * width.spread == 1;
+}
+
+constexpr int SpanOf(int taps, int stride) { return (kRun - 1) * stride + taps; }
+
+// One row of a sliding window: all that it reads for a run.
+struct RunLine {
+  uintptr_t pixels[SpanOf(5, 2)];
+  int64_t first_tap;
+};
+
 // Pixels of one row that use the same taps: of the result, or of dy for the filter's gradient.
 struct PixelRun {
   int64_t first_pixel, step;
   int length;
   std::span<const RunTap> taps;
+  std::span<const RunLine> lines;  // In place of the taps, if the window slides.
+  int64_t shift = 0;               // In bytes, from the lines' pixels to those of this run.
 };
 
 // Cuts stints into runs, and finds what each tap reads for them.
@@ -32,7 +51,8 @@ class Walker {
         pixel_bytes_(p.input_channels() * SizeOf(p.dtype)),
         source_(reinterpret_cast<uintptr_t>(source)),
         zeros_(reinterpret_cast<uintptr_t>(zeros)),
-        taps_(p.taps()) {}
+        taps_(Slides(p) ? 0 : p.taps()),
+        lines_(Slides(p) ? p.taps() / axes_[2].taps : 0) {}
 
   template <class Body>
   void ForRuns(Range stints, const Body& body) {
@@ -43,7 +63,13 @@ class Walker {
       for (; left > 0 && start < length; --left, start += kRun * step) {
         for (int64_t first = start; first < std::min(start + step, length); ++first) {
           const int count = static_cast<int>(CountBelow(length, first, step, kRun));
-          body(PixelRun{row * length + first, step, count, FindTaps(first, count)});
+          PixelRun run{row * length + first, step, count, {}, {}};
+          if (lines_.empty()) {
+            run.taps = FindTaps(first, count);
+          } else {
+            FindLines(first, run);
+          }
+          body(run);
         }
       }
     }
@@ -70,6 +96,7 @@ class Walker {
     const int64_t plane = row / height.output, at_height = row % height.output;
     const int64_t image = plane / depth.output, at_depth = plane % depth.output;
     rows_.clear();
+    inner_lines_ = -1;
     for (int64_t i = 0; i < depth.taps; ++i) {
       const int64_t d = Position(depth, at_depth, i);
       for (int64_t j = 0; 0 <= d && d < depth.input && j < height.taps; ++j) {
@@ -105,10 +132,33 @@ class Walker {
     return {taps_.data(), next};
   }
 
+  void FindLines(int64_t first, PixelRun& run) {
+    const Axis& width = axes_[2];
+    const int64_t start = Position(width, first, 0), span = SpanOf(width.taps, width.stride);
+    const bool inner = start >= 0 && start + span <= width.input;
+    run.lines = {lines_.data(), rows_.size()};
+    if (inner && inner_lines_ >= 0) {
+      run.shift = (start - inner_lines_) * pixel_bytes_;
+      return;
+    }
+    inner_lines_ = inner ? start : -1;
+    const uint64_t size = width.input, bytes = pixel_bytes_, zeros = zeros_;
+    RunLine* next = lines_.data();
+    for (const WindowRow& row : rows_) {
+      uint64_t address = source_ + (row.first_pixel + start) * bytes;
+      for (int64_t i = 0; i < span; ++i, address += bytes) {
+        next->pixels[i] = static_cast<uint64_t>(start + i) < size ? address : zeros;
+      }
+      next++->first_tap = row.first_tap;
+    }
+  }
+
   const std::array<Axis, 3> axes_;
   const int64_t per_row_, ring_;
   const uint64_t pixel_bytes_, source_, zeros_;
   std::vector<RunTap> taps_;
+  std::vector<RunLine> lines_;
+  int64_t inner_lines_ = -1;  // Where the lines start in this row, if they meet no padding.
   std::vector<WindowRow> rows_;
 };
 
@@ -164,7 +214,87 @@ class Runner {
     task_.lookahead.wait = wait;
   }
 
+  template <int kTaps, int kStride>
+  [[gnu::noinline]] void Slide(const PixelRun& run) const {
+    // Copies, which no store can change.
+    const auto [begin, end] = task_.groups;
+    const std::span lines = run.lines;
+    const std::span fetched =
+        lines.last(task_.ring ? 0 : std::min(fetched_rows_, std::ssize(lines)));
+    const int64_t stride = task_.stride, channels = channels_, shift = run.shift;
+    const float* const matrix = task_.matrix;
+    float* const result = static_cast<float*>(epilogue_.result) + run.first_pixel * channels;
+    const F32 low = Splat(epilogue_.activation.low), high = Splat(epilogue_.activation.high);
+    const bool only_clamps = p_.activation.is_clamp() && !epilogue_.residual && run.length == kRun;
+
+    const auto pass = [&]<int kVectors>(int64_t channel) JAX_MKL_INLINE_LAMBDA {
+      F32 sums[kVectors][kRun];
+      Begin(sums, channel, kLanes);
+      const int64_t offset = shift + channel * sizeof(float);
+      for (const RunLine& line : lines) {
+        const float* weights = matrix + line.first_tap * stride + (channel - begin);
+        AddLine<kTaps, kStride>(line, offset, weights, stride, sums);
+      }
+      // As in FetchNextRun.
+      for (const RunLine& line : fetched) {
+        const auto* next = reinterpret_cast<const float*>(line.pixels[kTaps - 1] + offset);
+#pragma GCC unroll 16
+        for (int r = kRun * kStride; r < 2 * kRun * kStride; ++r) {
+          for (int lane = 0; lane < kVectors * kLanes; lane += gemm::kLineColumns) {
+            Prefetch(next, (r * channels + lane) * sizeof(float));
+          }
+        }
+      }
+      if (!only_clamps) return End(sums, run, channel, kLanes);
+      float* to = result + channel;
+#pragma GCC unroll 8
+      for (int r = 0; r < kRun; ++r, to += channels) {
+        for (int v = 0; v < kVectors; ++v) {
+          if (v * kLanes % gemm::kLineColumns == 0)
+            Prefetch(to + v * kLanes, kRun * channels * sizeof(float));
+          Store(to + v * kLanes, Limit(sums[v][r], low, high));
+        }
+      }
+    };
+    int64_t at = begin;
+    for (; at + 2 * kLanes <= end; at += 2 * kLanes) pass.template operator()<2>(at);
+    if (at < end) pass.template operator()<1>(at);
+    int64_t& wait = task_.lookahead.wait;
+    for (wait -= kRun * (end - begin); wait < 0;) wait += task_.lookahead.Fetch();
+  }
+
  private:
+  template <int kTaps, int kStride, int kVectors>
+  JAX_MKL_INLINE static void AddLine(const RunLine& line, int64_t offset, const float* weights,
+                                     int64_t stride, F32 (&sums)[kVectors][kRun]) {
+    constexpr int kSpan = SpanOf(kTaps, kStride);
+    // Few registers hold the weights of only one vector of a wide window.
+    constexpr int kTogether = kVectors * (kRun + kTaps) < RegistersOf(kIsa) ? kVectors : 1;
+#pragma GCC unroll 2
+    for (int first = 0; first < kVectors; first += kTogether) {
+      F32 factors[kTogether][kTaps];
+#pragma GCC unroll 5
+      for (int tap = 0; tap < kTaps; ++tap) {
+        for (int v = 0; v < kTogether; ++v)
+          factors[v][tap] = Load(weights + tap * stride + (first + v) * kLanes);
+      }
+#pragma GCC unroll 20
+      for (int i = 0; i < kSpan; ++i) {
+#pragma GCC unroll 2
+        for (int v = 0; v < kTogether; ++v) {
+          const F32 x =
+              Load(reinterpret_cast<const float*>(line.pixels[i] + offset) + (first + v) * kLanes);
+#pragma GCC unroll 5
+          for (int tap = 0; tap < kTaps; ++tap) {
+            const int r = (i - tap) / kStride;
+            if (r * kStride + tap != i || r < 0 || r >= kRun) continue;
+            sums[first + v][r] = AddProduct(sums[first + v][r], x, factors[v][tap]);
+          }
+        }
+      }
+    }
+  }
+
   JAX_MKL_INLINE static F32 Read(const void* pixel, int64_t channel, int count) {
     return Load(static_cast<const T*>(pixel) + channel, count);
   }
@@ -184,13 +314,9 @@ class Runner {
 
   template <int kVectors, bool kMixes>
   JAX_MKL_INLINE void Apply(const PixelRun& run, const Pass& pass) const {
-    const gemm::Finisher<T> finisher(epilogue_);
     const int64_t inputs = kMixes ? p_.inputs : 1, stride = task_.stride;
     F32 sums[kVectors][kRun];
-    for (int v = 0; v < kVectors; ++v) {
-      const F32 bias = finisher.Bias(pass.output + v * kLanes, pass.outputs);
-      for (int r = 0; r < kRun; ++r) sums[v][r] = bias;
-    }
+    Begin(sums, pass.output, pass.outputs);
     for (const RunTap& tap : run.taps) {
       const float* weights = pass.matrix + tap.index * inputs * stride;
       if constexpr (kMixes) {
@@ -212,19 +338,34 @@ class Runner {
         }
       }
     }
+    End(sums, run, pass.output, pass.outputs);
+  }
+
+  template <int kVectors>
+  JAX_MKL_INLINE void Begin(F32 (&sums)[kVectors][kRun], int64_t output, int count) const {
+    for (int v = 0; v < kVectors; ++v) {
+      const F32 bias = gemm::Finisher<T>(epilogue_).Bias(output + v * kLanes, count);
+      for (int r = 0; r < kRun; ++r) sums[v][r] = bias;
+    }
+  }
+
+  template <int kVectors>
+  JAX_MKL_INLINE void End(const F32 (&sums)[kVectors][kRun], const PixelRun& run, int64_t output,
+                          int count) const {
+    const gemm::Finisher<T> finisher(epilogue_);
     // Through a copy, since indexing `sums` by a variable would keep it out of registers.
     F32 done[kRun][kVectors];
 #pragma GCC unroll 8
     for (int r = 0; r < kRun; ++r) {
       for (int v = 0; v < kVectors; ++v) done[r][v] = sums[v][r];
     }
-    int64_t offset = run.first_pixel * channels_ + pass.output;
+    int64_t offset = run.first_pixel * channels_ + output;
     const int64_t step = run.step * channels_;
 #pragma GCC unroll 1
     for (int r = 0, length = run.length; r < length; ++r, offset += step) {
       for (int v = 0; v < kVectors; ++v) {
         finisher.Prefetch(offset + v * kLanes + kRun * step);
-        finisher.Store(done[r][v], offset + v * kLanes, pass.outputs);
+        finisher.Store(done[r][v], offset + v * kLanes, count);
       }
     }
   }
@@ -289,6 +430,16 @@ void DepthwiseLoops<kTarget>::Run(const DepthwiseTask& task) {
   const Problem& p = task.problem;
   const std::vector<float> zeros(std::max(p.input_channels(), p.output_channels()));
   Walker walker(p, task.buffers.source, task.ring, zeros.data());
+  if (Slides(p)) {
+    using Floats = Runner<float>;
+    const Floats runner(task, zeros.data());
+    const Axis& width = p.axes[2];
+    const auto slide = width.taps == 3
+                           ? width.stride == 1 ? &Floats::Slide<3, 1> : &Floats::Slide<3, 2>
+                       : width.stride == 1 ? &Floats::Slide<5, 1>
+                                           : &Floats::Slide<5, 2>;
+    return walker.ForRuns(task.stints, [&](const PixelRun& run) { (runner.*slide)(run); });
+  }
   WithFloatType(p.dtype, [&]<class T>(T) {
     const Runner<T> runner(task, zeros.data());
     walker.ForRuns(task.stints, [&](const PixelRun& run) {

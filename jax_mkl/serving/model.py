@@ -12,6 +12,7 @@ from jax_mkl.core.backend import current_backend, using
 from jax_mkl.rewrite import installation
 from jax_mkl.rewrite.interpreter import Rewriter
 from jax_mkl.serving import labelling, report
+from jax_mkl.serving.chains import chained
 from jax_mkl.serving.known import LARGE, Known, Store, digest
 from jax_mkl.serving.layers import FloatLayers
 from jax_mkl.serving.prepared import Prepared, compiled
@@ -123,7 +124,7 @@ class Model:
         run = partial(staging.run, rewritten.jaxpr, *rewritten.known)
         with jax.core.eval_context(), using(self._rewriter.backend):
             jaxpr, consts = compat.trace(run, rewritten.signature.avals)
-        return Staged(jaxpr, consts, list(staging.used))
+        return Staged(chained(jaxpr), consts, list(staging.used))
 
     def prepared(self, signature: Signature, layers: FloatLayers) -> Prepared:
         rewritten = self.rewritten(signature)

@@ -34,8 +34,8 @@ Range Bands::BandFrom(int64_t row) const {
   return {row, std::min(row + band_rows_, RoundUp(row + 1, p_.axes[1].output))};
 }
 
-Range Bands::InputRows(Range band) const {
-  const Axis& height = p_.axes[1];
+Range InputRows(const Problem& p, Range band) {
+  const Axis& height = p.axes[1];
   const int64_t image = band.begin / height.output, top = band.begin % height.output;
   const auto rows_before = [&](int64_t position) {
     return image * height.input +
@@ -66,7 +66,7 @@ void Bands::Run(const Buffers& given, const Block& block, Range stints, float* m
     const Range pixels{FirstPixel(task.stints.begin), FirstPixel(task.stints.end)};
     lookahead.Restart(1.0 * pixels.size() * outputs.size());
     if (source) {
-      const Range rows = InputRows(band), coming = InputRows(next);
+      const Range rows = InputRows(p_, band), coming = InputRows(p_, next);
       for (made = std::max(made, rows.begin); made < rows.end; ++made) {
         source->Run({made * length, (made + 1) * length}, inputs,
                     ring + made % ring_rows_ * length * channels + inputs.begin, channels);

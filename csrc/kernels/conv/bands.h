@@ -7,6 +7,9 @@
 
 namespace jax_mkl::conv {
 
+// The rows that a band of one image reads. Both count over the batch.
+Range InputRows(const Problem& problem, Range band);
+
 class Bands {
  public:
   Bands() = default;
@@ -22,7 +25,6 @@ class Bands {
  private:
   // Rows count over the batch.
   Range BandFrom(int64_t row) const;
-  Range InputRows(Range band) const;
 
   Problem p_;
   int64_t per_row_ = 1, run_ = 1, band_rows_ = 1, ring_rows_ = 1;

@@ -134,6 +134,14 @@ void Direct::Run(const Threads& threads, const Buffers& buffers, std::byte* scra
   });
 }
 
+void Direct::RunPart(const Buffers& buffers, Range pixels, Cached cached, std::byte* scratch,
+                     int64_t& held) const {
+  Task task{buffers, scratch, 0, held, nullptr, cached};
+  for (int64_t columns = 0; columns < blocks_.count() / blocks_.chunks(); ++columns) {
+    RunColumns(task, pixels, columns);
+  }
+}
+
 void Direct::RunColumns(Task& task, Range all, int64_t columns) const {
   const int64_t chunks = blocks_.chunks();
   for (const Range pass : Pieces(all, chunks > 1 ? kPassPixels : all.size())) {
@@ -180,7 +188,7 @@ void Direct::LookAhead(Task& task, Range pass, Range pixels, int64_t index,
   const Block coming = turns ? blocks_[index + 1] : block;
   const Range next = StretchFrom(!turns ? pixels.end : ends ? 0 : pass.begin, {0, p_.pixels()});
   task.lookahead.Restart(pixels.size() * channels.size() * (block.rows() * windows_.inside()));
-  if (fetches_source_) {
+  if (fetches_source_ && task.cached != Cached::kSource) {
     source_.Fetch(task.buffers, windows_, next, coming.Inputs(p_), task.lookahead);
   }
   const auto fetch = [&](const void* array, DType dtype, bool in_tile) {
@@ -191,7 +199,7 @@ void Direct::LookAhead(Task& task, Range pass, Range pixels, int64_t index,
     task.lookahead.Add(array, some.begin * stride + columns.begin * size, columns.size() * size,
                        some.size(), stride);
   };
-  fetch(task.buffers.result, p_.result_dtype, in_result_);
+  if (task.cached != Cached::kResult) fetch(task.buffers.result, p_.result_dtype, in_result_);
   fetch(task.buffers.residual, p_.residual_dtype, ends_in_tile_);
   if (streams_filter_ && has_next && (!p_.packed || p_.pixels() > kTooFewToFetch)) {
     // Each stretch fetches its share of the next block.

@@ -13,6 +13,13 @@ class Direct : public Kernel {
   Direct(const Problem& problem, const Machine& machine, int threads);
   void Run(const Threads& threads, const Buffers& buffers, std::byte* scratch) const override;
 
+  // For a chain of layers: these pixels alone, on the calling thread. Either the source or the
+  // result is in its cache. `held` is -1 at first, and goes with the scratch memory.
+  enum class Cached { kNeither, kSource, kResult };
+  bool RunsInParts() const { return !source_.is_copied_whole(); }
+  void RunPart(const Buffers& buffers, Range pixels, Cached cached, std::byte* scratch,
+               int64_t& held) const;
+
  protected:
   struct Task {
     const Buffers& buffers;  // As the source has prepared them.
@@ -20,6 +27,7 @@ class Direct : public Kernel {
     int worker;
     int64_t& held;  // The block that the worker has packed.
     norm::Tally::Part* tally = nullptr;
+    Cached cached = Cached::kNeither;
     Windows::Sorted sorted = {};
     std::vector<gemm::Segment> segments = {};
     ZeroOffsets offsets = {};

@@ -31,13 +31,7 @@ struct Stage {
 
   norm::Pass Parse(const Call& call, std::span<const Array> own,
                    std::span<const Array> results) const {
-    const std::string prefix = std::string(name) + '_';
-    std::vector<Attribute> attributes;
-    for (Attribute attribute : call.attributes) {
-      if (!attribute.name.starts_with(prefix)) continue;
-      attribute.name.remove_prefix(prefix.size());
-      attributes.push_back(attribute);
-    }
+    const std::vector<Attribute> attributes = AttributesOfStage(call, name);
     const norm::Pass pass = norm::Pass::Parse(kind, {call.target, own, results, attributes, {}});
     const norm::ChannelShape& shape = pass.arrays.shape;
     Require(shape.inner == 1 && shape.channels == own[0].dims.back(), "the ", name,

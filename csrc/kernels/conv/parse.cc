@@ -319,6 +319,17 @@ Problem ParseProblem(const Call& call) {
   Refuse(call.target, " is not a convolution");
 }
 
+std::vector<Attribute> AttributesOfStage(const Call& call, std::string_view name) {
+  const std::string prefix = std::string(name) + '_';
+  std::vector<Attribute> attributes;
+  for (Attribute attribute : call.attributes) {
+    if (!attribute.name.starts_with(prefix)) continue;
+    attribute.name.remove_prefix(prefix.size());
+    attributes.push_back(attribute);
+  }
+  return attributes;
+}
+
 Buffers BuffersOf(const Call& call, const Problem& problem, int64_t instance) {
   const auto of = [&](const Array& array) -> void* {
     return array.as<std::byte>() + array.bytes() / problem.instances * instance;

@@ -10,4 +10,8 @@ Problem ParseProblem(const Call& call);
 
 Buffers BuffersOf(const Call& call, const Problem& problem, int64_t instance);
 
+// For a call that is several in one: the attributes that have this name and an underscore before
+// their own.
+std::vector<Attribute> AttributesOfStage(const Call& call, std::string_view name);
+
 }  // namespace jax_mkl::conv

@@ -21,6 +21,7 @@ class Source {
   Source(Kernel& kernel, const Problem& problem, const Problem& read, int64_t stretch, int threads,
          int64_t pitch = 0);
 
+  bool is_copied_whole() const { return whole_; }
   // Once for each run. Gives the buffers with what takes the input's place.
   Buffers Prepare(const Threads& threads, const Buffers& buffers, std::byte* scratch) const;
   // Looks ahead in that, to these steps of what the windows of these pixels read.

@@ -42,6 +42,15 @@ class Stage:
     def __getitem__(self, name: str) -> Any:
         return dict(self.params).get(name)
 
+    def results(self, *operands: Shaped) -> Sequence[Shaped]:
+        return self.op.results(*operands, **dict(self.params))
+
+    def formula(self, *operands: Any) -> Sequence[Any]:
+        return self.op.formula(*operands, **dict(self.params))
+
+    def bind(self, *operands: Any, backend: Backend) -> Sequence[Any]:
+        return self.op(*operands, backend=backend, **dict(self.params))
+
 
 # (stage, *operands) -> results
 _Apply = Callable[..., Sequence[Any]]
@@ -89,23 +98,17 @@ class Stages:
             yield "norm's statistics" if self.tally.op is passes.moments else "norm's gradient sums"
 
 
-def _types(stage: Stage, *operands: Shaped) -> Sequence[Shaped]:
-    return stage.op.results(*operands, **dict(stage.params))
-
-
 def _results(*operands: Shaped, stages: Stages) -> list[Shaped]:
-    return stages.chain(_types, *operands)
+    return stages.chain(Stage.results, *operands)
 
 
 def _formula(*operands: Any, stages: Stages) -> list[Any]:
-    return stages.chain(lambda stage, *own: stage.op.formula(*own, **dict(stage.params)), *operands)
+    return stages.chain(Stage.formula, *operands)
 
 
 def _split(_: Op, __: int, ___: Shaped, *, stages: Stages, backend: Backend) -> Run:
     """Each op knows how to keep the batch split. XLA merges a prologue that two layers repeat."""
-    return partial(
-        stages.chain, lambda stage, *own: stage.op(*own, backend=backend, **dict(stage.params))
-    )
+    return partial(stages.chain, partial(Stage.bind, backend=backend))
 
 
 def _batch_axes(*operands: Shaped, stages: Stages) -> list[int]:
@@ -126,7 +129,7 @@ def _route(*operands: Shaped, stages: Stages) -> Route | Declined:
 
     def note(stage: Stage, *own: Shaped) -> Sequence[Shaped]:
         routes.append(stage.op.route(*own, **dict(stage.params)))
-        return _types(stage, *own)
+        return stage.results(*own)
 
     results = stages.chain(note, *operands)
     roles = [role for role in ("source", "factor", "layer", "tally") if getattr(stages, role)]

@@ -187,6 +187,9 @@ def _marked_apart(program: Any, notes: list[_Note], seen: set[int | None]) -> An
 def _added_by_fusion(eqn: Any) -> Iterator[str]:
     if stages := eqn.params.get("stages"):
         yield from stages.describe()
+    for layer in eqn.params.get("layers", ())[:-1]:
+        kind = "conv" if layer.op.name == "packed_conv" else "depthwise conv"
+        yield f"earlier {kind}"
     if eqn.params.get("addend_start") is not None:
         yield "sum of gradients"
 
@@ -197,6 +200,8 @@ def _own_row(eqn: Any, where: str) -> Row:
     if stages := params.get("stages"):
         op, params = stages.layer.op.name, dict(stages.layer.params)
         operands = [operands[0], operands[stages.factor_index]]
+    if layers := params.get("layers"):
+        params, operands = dict(layers[-1].params), operands[:1]
     # A gradient has only our primitives to go by, to which a dense layer is a convolution.
     if "jvp(" in where and "geometry" in params and not params["geometry"].rank:
         op = "resize" if kept.is_in_a_resize(eqn) else op.replace("conv", "dense")

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mkl.core.backend import using
-from jax_mkl.core.packing import AS_GIVEN, Packing
-from jax_mkl.ops.conv import primitives
+from jax_mkl.core.packing import AS_GIVEN, BLOCK_OUTPUTS, FLOAT_DEPTH, Packing
+from jax_mkl.core.routing import KERNEL_FLOATS
+from jax_mkl.ops.conv import primitives, routes
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.ops.conv.layer import Layer
@@ -89,25 +90,42 @@ class FloatLayers:
             return [in_floats(layer, scope, dtype)]
 
     def dtype_of(self, layer: FrozenLayer) -> np.dtype:
-        is_narrowed = self.dtype is not None and layer.weights.dtype == np.float32
+        # Depthwise and other thin layers have few weights, and would widen them at each call.
+        is_wide = layer.is_transposed or _packing(layer).depth != AS_GIVEN
+        is_narrowed = self.dtype is not None and layer.weights.dtype == np.float32 and is_wide
         return np.dtype(self.dtype if is_narrowed else layer.weights.dtype)
+
+
+def _packing(layer: FrozenLayer) -> Packing:
+    """Half types have the order of float32."""
+    weights = layer.weights
+    dtype = np.float32 if weights.dtype in KERNEL_FLOATS else weights.dtype
+    return best_packing(weights.shape, dtype, layer.geometry)
+
+
+def _suits_half_units(packing: Packing, dtype: np.dtype) -> bool:
+    """Whether the layer is for oneDNN's kernels, which take plain weights and half-type inputs."""
+    is_wide = min(packing.inputs, packing.outputs) >= BLOCK_OUTPUTS
+    return is_wide and routes.multiplies_natively(dtype)
 
 
 def in_floats(layer: FrozenLayer, scope: Scope, dtype: np.dtype) -> jax.Array:
     store, weights, geometry = scope.staging.store, layer.weights, layer.geometry
     if dtype != weights.dtype:
         (weights,) = store.derive(_rounding_to(dtype), weights)
+    packing = _packing(layer)
+    on_half_units = _suits_half_units(packing, dtype)
+    computed = dtype if on_half_units else layer.x.dtype
     x, bias, residual = (
-        None if value is None else jnp.asarray(scope.array(value), dtype)
+        None if value is None else jnp.asarray(scope.array(value), computed)
         for value in (layer.x, *layer.terms)
     )
     assert x is not None
     activation, backend = layer.epilogue.activation, layer.node.params["backend"]
-    packing = best_packing(weights.shape, dtype, geometry)
     with using(backend):
-        if layer.is_transposed or packing.depth == AS_GIVEN or dtype != np.float32:
+        if layer.is_transposed or packing.depth != FLOAT_DEPTH or on_half_units:
             op = primitives.input_grad if layer.is_transposed else primitives.forward
-            w = scope.staging.array(weights)
+            w = jnp.asarray(scope.staging.array(weights), computed)
             y = primitives.apply_filter(op, x, w, bias, residual, activation, geometry=geometry)
         else:
             data = scope.staging.array(*store.derive(packing_as_operation(packing), weights))

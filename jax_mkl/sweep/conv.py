@@ -11,10 +11,13 @@ import jax_mkl
 from jax_mkl.core.activation import parse_activation
 from jax_mkl.core.backend import PREFERENCES
 from jax_mkl.core.custom_call import CustomCall, like
+from jax_mkl.core.packing import FLOAT_DEPTH, Packing
 from jax_mkl.core.window import Window
 from jax_mkl.ops.conv.costs import Direction
 from jax_mkl.ops.conv.geometry import Winograd
-from jax_mkl.sweep import draws
+from jax_mkl.ops.conv.layer import Layer, conv_geometry
+from jax_mkl.ops.conv.weights import apply_packed
+from jax_mkl.sweep import chain, draws
 from jax_mkl.sweep.draws import chance, pick
 from jax_mkl.sweep.experiment import Case, Expected, Experiment
 from jax_mkl.sweep.oracles.conv import Convolution
@@ -37,10 +40,14 @@ def draw(random: np.random.Generator, scale: float) -> Case:
     """``scale`` shrinks the largest problems."""
     problem = draw_problem(random, scale)
     activation = pick(random, [None] * 8 + list(ACTIVATIONS))
-    if chance(random, 0.75):
+    if chance(random, 0.7):
         return EveryMethod(problem, chance(random, 0.25), chance(random, 0.5), activation)
-    if chance(random, 0.5):
+    if chance(random, 0.4):
         return Routed(problem, chance(random, 0.3))
+    if chance(random, 0.3):
+        return chain.draw(random, scale)
+    if chance(random, 0.4):
+        return PackedFloats(problem, chance(random, 0.5))
     return Packed(replace(problem, dtype=pick(random, ("float32", "int8", "uint8"))))
 
 
@@ -223,3 +230,33 @@ class Packed:
         # Sums of bytes are exact. Adding 0 leaves no negative zero.
         expected = Expected(y.astype(np.float32) + 0) if quantized else Expected(y, examples=0)
         return Experiment(layer, [x, w], {"y": expected}, {} if quantized else {0: 0})
+
+
+@dataclass(frozen=True)
+class PackedFloats:
+    """Packed weights of the problem's type as a frozen model has them, with each kind of kernel."""
+
+    problem: Convolution
+    float32_activations: bool = True
+
+    def experiment(self, random: np.random.Generator) -> Experiment:
+        problem = self.problem
+        it = _Solved.of(problem, False, random)
+        geometry, _ = conv_geometry(
+            "sweep", it.x.shape, it.w.shape, data_format="channels_last", **problem.options
+        )
+        packing = Packing(it.w.shape, False, problem.groups, FLOAT_DEPTH)
+        wishes = [Winograd.NEVER, *[Winograd.WHERE_IT_FITS] * ("winograd" in ways_for(problem))]
+
+        def layers(x: jax.Array, bias: jax.Array, term: jax.Array, w: jax.Array) -> dict[str, Any]:
+            relu = parse_activation("sweep", "relu", x.dtype)
+            layer = Layer("sweep", x, packing.pack(w), bias, term, relu)
+            return {
+                wish.name: apply_packed(layer, packing, replace(geometry, winograd=wish), 0)
+                for wish in wishes
+            }
+
+        y = Expected(ACTIVATIONS["relu"](it.y + wide(it.bias) + wide(it.dy)), examples=0)
+        dtype = "float32" if self.float32_activations else problem.dtype
+        operands = [*(array.astype(dtype) for array in (it.x, it.bias, it.dy)), it.w]
+        return Experiment(layers, operands, {wish.name: y for wish in wishes}, {0: 0, 2: 0})

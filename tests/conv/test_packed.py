@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_mkl
 from jax_mkl import Blocked, pack_weights, reorder, to_plain
+from jax_mkl.sweep.conv import PackedFloats
 from tests.conv.oracle import Case, assert_close, cases, random, stock_conv, with_gradients
 from tests.support import custom_calls, run, run_python, targets_in
 
@@ -141,14 +142,15 @@ def test_values_and_nan(backend):
 
 
 @pytest.mark.kernel
-def test_winograd_keeps_infinities_and_huge_values(native):
+@pytest.mark.parametrize("larger_tiles", [False, True])
+def test_winograd_keeps_infinities_and_huge_values(native, larger_tiles):
     x, w = random((1, 40, 40, 48)), np.abs(random((3, 3, 48, 48), 1)) / 4
     packed = pack_weights(w, x.shape)
-    assert "winograd" in str(jax_mkl.explain(jax_mkl.conv, x, packed))
+    layer = jax.jit(partial(jax_mkl.conv, winograd=larger_tiles))
+    assert "winograd" in str(jax_mkl.explain(layer, x, packed))
     for values in ([np.inf, 1], [np.nan, -np.inf], [3e38, 3e38]):
         x[0, 35, 7:9, 5] = values
-        y = run(jax_mkl.conv, x, packed)
-        np.testing.assert_allclose(y, stock_conv(x, w), rtol=1e-5, atol=1e-4)
+        np.testing.assert_allclose(layer(x, packed), stock_conv(x, w), rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.kernel
@@ -160,6 +162,26 @@ def test_winograd_rounds_alike_whatever_an_earlier_call_left(native, outputs):
     expected = np.asarray(run(jax_mkl.conv, x, whole))[..., :outputs]
     assert np.isnan(run(jax_mkl.conv, np.full_like(x, np.nan), whole)).all()
     np.testing.assert_array_equal(run(jax_mkl.conv, x, part), expected)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("case", "float32_activations"),
+    [
+        (Case(1, (14, 13), (3, 3), 150, 70, padding=1), True),
+        (Case(2, (30, 26), (3, 3), 20, 24, padding=1, dtype="bfloat16"), True),
+        (Case(1, (5, 6), (3, 3), 80, 37, padding=1, dtype="float16"), False),
+        (Case(1, (1,), (1,), 1100, 150, dtype="bfloat16"), True),
+        (Case(2, (7,), (2,), 5, 21, 3, dtype="bfloat16"), False),
+        (Case(2, (40,), (2,), 5, 21, 3, dtype="float16"), True),
+    ],
+    ids=["few tiles", "many tiles", "float16", "one row", "groups", "groups, widened first"],
+)
+def test_half_types_and_larger_tiles(native, quick_compiles, case, float32_activations):
+    it = PackedFloats(case, float32_activations).experiment(np.random.default_rng(0))
+    kernels = [row.kernel.split("_")[0] for row in jax_mkl.explain(it.function, *it.operands)]
+    assert kernels == ["packed", "winograd"][: len(case.window)]
+    assert not list(it.faults(jax.device_get(run(it.function, *it.operands))))
 
 
 def test_dense(native):

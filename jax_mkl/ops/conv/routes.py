@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
+import jax
+import numpy as np
+
+from jax_mkl.core import native
 from jax_mkl.core.arguments import LARGEST
-from jax_mkl.core.custom_call import CustomCall, Shaped, nominal_shape
+from jax_mkl.core.custom_call import CustomCall, Shaped, nominal_shape, preferring
 from jax_mkl.core.routing import Declined, Route, dtype_refusal
 from jax_mkl.ops.conv import costs, formulas
 from jax_mkl.ops.conv.costs import Direction, Work
 from jax_mkl.ops.conv.formulas import Epilogue
-from jax_mkl.ops.conv.geometry import Geometry
+from jax_mkl.ops.conv.geometry import DENSE, Geometry
 
 
 def forward(*operands: Shaped, geometry: Geometry, epilogue: Epilogue) -> Route | Declined:
@@ -66,7 +71,22 @@ def _route(
     call = CustomCall(f"jax_mkl_{work.direction}", results, attributes, geometry.instance_axes)
     route = Route(call, call.kernel(*operands), costs.objection(work))
     # XLA widens half types, which oneDNN multiplies as they are on some processors.
-    is_half = operands[0].dtype.itemsize == 2
-    if is_half and route.owner == "onednn" and not route.kernel.endswith("in float32"):
+    if _is_on_half_units(route, operands[0].dtype):
         return Route(call, route.kernel)
     return route
+
+
+def _is_on_half_units(route: Route, dtype: np.dtype) -> bool:
+    is_half = dtype.itemsize == 2
+    return is_half and route.owner == "onednn" and not route.kernel.endswith("in float32")
+
+
+@cache
+def multiplies_natively(dtype: np.dtype) -> bool:
+    """Whether large layers of this type run on the processor's own instructions for half types."""
+    if dtype.itemsize != 2 or not native.extension:
+        return False
+    square = jax.ShapeDtypeStruct((256, 256), dtype)
+    with preferring("auto"):
+        route = forward(square, square, geometry=DENSE, epilogue=Epilogue())
+    return isinstance(route, Route) and _is_on_half_units(route, dtype)

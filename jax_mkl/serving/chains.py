@@ -59,9 +59,9 @@ def _with_neighbours(node: Node, depthwise: Application) -> list[Node]:
         if is_thin and not before.params["epilogue"].residual:
             nodes.insert(0, source.producer)
     after = application_of(result.sole_user, packed_conv)
-    if after and result.sole_user and after.operands[0] is result and _can_join(after):
-        if _is_pointwise(after) and not depthwise.params["epilogue"].residual:
-            nodes.append(result.sole_user)
+    reads_it = after and after.operands[0] is result and not depthwise.params["epilogue"].residual
+    if after and result.sole_user and reads_it and _can_join(after) and _is_pointwise(after):
+        nodes.append(result.sole_user)
     return nodes
 
 

@@ -50,10 +50,11 @@ def _is_symbolic_length(scan: Any) -> bool:
 
 
 def is_repetition(known: Known) -> bool:
-    """Such a value is not stored, since XLA repeats the smaller array for nothing."""
-    identity = known.step and known.step.operation.identity
-    if not (known.step and isinstance(identity, tuple) and identity[0] in VIEWS | _PASSED_ON):
+    """Such a value is not stored, since XLA repeats an array, or counts, for nothing."""
+    if not (known.step and isinstance(identity := known.step.operation.identity, tuple)):
         return False
+    if identity[0] not in VIEWS | _PASSED_ON:
+        return bool(identity[0] == "iota")
     (operand,) = known.step.operands
     return bool(known.aval.size > operand.aval.size) or is_repetition(operand)
 

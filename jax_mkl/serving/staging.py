@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 from jax_mkl.core import compat
 from jax_mkl.rewrite import calls
 from jax_mkl.rewrite.graph import Graph, Node, Value
-from jax_mkl.serving import folding
+from jax_mkl.serving import folding, recurrent
 from jax_mkl.serving.known import Known, Store
 from jax_mkl.serving.labelling import CALLS, known_inputs
 
@@ -66,6 +66,8 @@ class Staging:
 
     def _run_node(self, node: Node, scope: "Scope") -> Sequence[Any]:
         operands = [scope.values[value] for value in node.inputs]
+        if results := recurrent.with_packed_weights(node, operands, self):
+            return results
         inner = known_inputs(node.eqn, [isinstance(each, Known) for each in operands])
         if not any(map(any, inner)):
             return compat.bind(node.eqn, list(map(self.array, operands)), node.params)

@@ -22,8 +22,10 @@ from jax_mkl.ops.layout.concatenate import concatenate
 from jax_mkl.ops.norm import channel_passes as passes
 from jax_mkl.ops.norm.exp_sum import exp_sum
 from jax_mkl.ops.random_bits import random_bits
+from jax_mkl.ops.recurrent import packed
+from jax_mkl.ops.recurrent.primitives import forward as recurrence
 from jax_mkl.ops.recurrent.projected import recur
-from jax_mkl.ops.recurrent.recurrence import Cell
+from jax_mkl.ops.recurrent.recurrence import Cell, Recurrence
 
 PROGRAMS = Path(__file__).parent / "programs"
 IMAGE = (6, 6, 16)
@@ -171,6 +173,12 @@ def recurrent(x):
     ]
 
 
+def packed_recurrence(x):
+    state, mask, w = x[:, :, 0], x[..., 0] > -1, fixed(16, 48) / 4
+    operands = jnp.tile(x, 3), mask, state, packed.pack(jnp.asarray(w)), fixed(48)
+    return recurrence(*operands, recurrence=Recurrence(Cell.GRU, packed=True), workspace=False)
+
+
 def attention(x):
     def plain(query, key):
         return jax_mkl.dot_product_attention(query, key, -key, is_causal=True)
@@ -224,6 +232,7 @@ FUNCTIONS = {
         resizing,
         recurrent,
         attention,
+        packed_recurrence,
     )
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "gemm/blocking.h"
 #include "runtime/checks.h"
 
 namespace jax_mkl::recurrent {
@@ -17,7 +18,7 @@ std::vector<int64_t> Joined(Dims first, Dims second, int64_t last) {
 
 }  // namespace
 
-Problem::Problem(const Call& call, const Array& mask, const Array& w)
+Problem::Problem(const Call& call, const Array& mask, const Array& w, bool packed)
     : mask(mask),
       w(w),
       cell(static_cast<Cell>(call.Int("cell", 0, 1))),
@@ -25,6 +26,7 @@ Problem::Problem(const Call& call, const Array& mask, const Array& w)
       reverse(call.Flag("reverse")),
       holds(call.Flag("holds")),
       cell_states(call.Flag("cell_states")),
+      packed(packed),
       gates(cell == Cell::kLstm ? 4 : 3),
       states(cell == Cell::kLstm ? 2 : 1) {
   Require(!cell_states || cell == Cell::kLstm, "only an LSTM has cell states");
@@ -43,6 +45,8 @@ Problem::Problem(const Call& call, const Array& mask, const Array& w)
   batch = Product(sizes);
   steps = mask.dims[time_axis];
   hidden = w.dims[w.rank() - 2];
+  Require(!packed || (dtype == DType::kF32 && hidden % gemm::kLineColumns == 0),
+          "packed w must be float32, with a multiple of ", gemm::kLineColumns, " rows, got ", w);
 }
 
 void* Problem::Sequence(std::string_view name, const Array& array, DType type,

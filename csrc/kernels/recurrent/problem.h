@@ -15,7 +15,7 @@ enum class Cell { kLstm, kGru };
 
 struct Problem {
   // Checks the attributes, the mask and the weights against each other.
-  Problem(const Call& call, const Array& mask, const Array& w);
+  Problem(const Call& call, const Array& mask, const Array& w, bool packed);
 
   // Each gives the data of an array, once it has checked its dtype and its shape.
   void* Sequence(std::string_view name, const Array& array, DType type, int64_t features) const;
@@ -36,6 +36,7 @@ struct Problem {
   bool reverse;
   bool holds;  // Whether a masked step gives the state that it keeps, and not zeros.
   bool cell_states;
+  bool packed;  // Whether w has its shape, but the order of pack_weights.
   int64_t gates, states;
   int64_t time_axis, instances, batch, inner, steps, hidden;  // `batch` is that of one instance.
 };

@@ -15,9 +15,9 @@ class Recurrence {
 
  protected:
   // `from_end` counts the operands from w on.
-  Recurrence(Call& call, Direction direction, int64_t from_end)
+  Recurrence(Call& call, Direction direction, int64_t from_end, bool packed = false)
       : problem_(call, call.Operand(1),
-                 call.Operand(std::max<int64_t>(std::ssize(call.operands) - from_end, 0))),
+                 call.Operand(std::max<int64_t>(std::ssize(call.operands) - from_end, 0)), packed),
         call_(call),
         direction_(direction) {}
 
@@ -40,7 +40,8 @@ class Recurrence {
 // (projected, mask, *state, w, bias) -> (y, *state, [cell states], [gates, extra, previous])
 class Forward : public Recurrence {
  public:
-  explicit Forward(Call& call) : Recurrence(call, Direction::kForward, 2) {
+  explicit Forward(Call& call, bool packed = false)
+      : Recurrence(call, Direction::kForward, 2, packed) {
     const Problem& p = problem_;
     const bool workspace = call.Flag("workspace");
     call.RequireCounts(4 + p.states, 1 + p.states + p.cell_states + 3 * workspace);
@@ -68,6 +69,10 @@ class Forward : public Recurrence {
 
  private:
   ForwardArrays arrays_;
+};
+
+struct PackedForward : Forward {
+  explicit PackedForward(Call& call) : Forward(call, true) {}
 };
 
 // (gates, mask, extra, previous, dy, *dstate, [dcell states], w) -> (*drives, *dstate)
@@ -105,8 +110,10 @@ class Backward : public Recurrence {
 };
 
 constexpr Target kForward = TargetOf<Forward>("jax_mkl_recurrence");
+constexpr Target kPacked = TargetOf<PackedForward>("jax_mkl_packed_recurrence");
 constexpr Target kBackward = TargetOf<Backward>("jax_mkl_recurrence_backward");
 const Registration<kForward> forward;
+const Registration<kPacked> packed;
 const Registration<kBackward> backward;
 
 }  // namespace

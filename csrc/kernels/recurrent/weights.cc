@@ -11,12 +11,17 @@ constexpr int64_t kRowsPerTask = 64;
 
 Weights::Weights(const Problem& problem, Direction direction, const Pieces& parts,
                  const Threads& threads)
-    : parts_(parts),
+    : problem_(problem),
+      parts_(parts),
       depth_(direction == Direction::kForward ? problem.hidden : problem.width()),
       runs_(direction == Direction::kForward ? problem.gates : 1),
       line_stride_((depth_ | 1) * kCacheLineBytes),  // Odd, to spread lines over the cache's sets.
       packed_(CeilDiv(Columns(0), gemm::kLineColumns) * line_stride_,
-              problem.instances * parts.count) {
+              problem.packed ? 0 : problem.instances * parts.count) {
+  if (problem.packed) {
+    line_stride_ = depth_ * kCacheLineBytes;
+    return;
+  }
   const int64_t hidden = problem.hidden, width = problem.width();
   const Pieces pieces({0, depth_}, kRowsPerTask, kMostLanes);
   const int64_t tasks = problem.instances * parts.count * pieces.count;
@@ -41,8 +46,13 @@ Weights::Weights(const Problem& problem, Direction direction, const Pieces& part
 
 gemm::Factor Weights::At(int64_t instance, int64_t part, int64_t row, int64_t column) const {
   gemm::Factor factor{nullptr, kCacheLineBytes, line_stride_};
-  factor.data = packed_.get(instance * parts_.count + part) + row * factor.row_stride +
-                factor.ColumnOffset(column);
+  const std::byte* start = packed_.get(instance * parts_.count + part);
+  if (problem_.packed) {
+    const int64_t gate = column / GateStride(part);
+    start = problem_.w.as<std::byte>();
+    column += (instance * runs_ + gate) * depth_ + parts_[part].begin - gate * GateStride(part);
+  }
+  factor.data = start + row * factor.row_stride + factor.ColumnOffset(column);
   return factor;
 }
 
@@ -53,12 +63,16 @@ void Weights::Multiply(int64_t instance, int64_t part, std::span<const int64_t> 
   const gemm::Blocking blocking(ThisMachine());
   // A tile's rows stay in the first-level cache, and two blocks in the second.
   const Pieces depths({0, depth_}, blocking.l1_size / gemm::kMostRows / 2);
-  const Pieces columns({0, Columns(part)}, blocking.stream_size / depths.length,
+  // In weights that come packed, the other parts' columns lie between a part's gates.
+  const int64_t stretches = problem_.packed && parts_.count > 1 ? runs_ : 1;
+  const Pieces columns({0, Columns(part) / stretches}, blocking.stream_size / depths.length,
                        std::max(blocking.panel_width, gemm::kLineColumns));
-  const int64_t blocks = depths.count * columns.count;
+  const int64_t across = stretches * columns.count, blocks = depths.count * across;
   const auto block = [&](int64_t turn) {
     const int64_t index = upwards ? turn : blocks - 1 - turn;
-    return std::pair(depths[index / columns.count], columns[index % columns.count]);
+    const int64_t shift = index % across / columns.count * columns.all.size();
+    const Range span = columns[index % columns.count];
+    return std::pair(depths[index / across], Range{shift + span.begin, shift + span.end});
   };
   const bool is_cached = depth_ * Columns(part) <= blocking.block_size;
   gemm::Lookahead lookahead;
@@ -79,7 +93,7 @@ void Weights::Multiply(int64_t instance, int64_t part, std::span<const int64_t> 
                     .b = At(instance, part, depth.begin, span.begin),
                     .c = {c + span.begin, c_stride * gemm::kStepBytes, rows.data()},
                     .lookahead = lookahead,
-                    .accumulates = turn >= columns.count});
+                    .accumulates = turn >= across});
   }
 }
 

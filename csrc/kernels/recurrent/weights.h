@@ -1,4 +1,5 @@
-// The hidden weights, packed for the length of one call, and their product with a group's rows.
+// The hidden weights, and their product with a group's rows. Unless they come packed, they are
+// packed for the length of one call.
 #pragma once
 
 #include <span>
@@ -30,6 +31,7 @@ class Weights {
  private:
   gemm::Factor At(int64_t instance, int64_t part, int64_t row, int64_t column) const;
 
+  const Problem& problem_;
   Pieces parts_;
   int64_t depth_, runs_, line_stride_;
   Scratch packed_;

@@ -21,6 +21,7 @@ from jax import lax
 
 from jax_mkl.core.arguments import accumulator
 from jax_mkl.core.custom_call import Shaped
+from jax_mkl.ops.recurrent import packed
 from jax_mkl.ops.recurrent.recurrence import Cell, Recurrence, instance_axes
 
 Arrays = Sequence[jax.Array]
@@ -116,6 +117,7 @@ def forward(
     workspace: bool,
 ) -> list[jax.Array]:
     *state, w, bias = _widened(rest)
+    w = packed.unpack(w) if recurrence.packed else w
     bias = jnp.expand_dims(bias, range(instance_axes(w), state[0].ndim - 1))
     cell: Callable[..., Any] = _lstm if recurrence.cell is Cell.LSTM else _gru
 

@@ -11,7 +11,7 @@ over weights needs.
 """
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jax_mkl.core.custom_call import Shaped
 
@@ -46,6 +46,9 @@ class Recurrence:
     holds: bool = False
     # Whether every step's cell state is a result. Only an LSTM has one.
     cell_states: bool = False
+    # Whether `w` comes from `packed.pack`. There is then no derivative. Autotuning's stored choices
+    # are keyed on the repr, and hold for both.
+    packed: bool = field(default=False, repr=False)
 
     def time_axis(self, sequence: Shaped) -> int:
         return len(sequence.shape) - 2 - self.inner_axes

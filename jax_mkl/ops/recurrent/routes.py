@@ -18,8 +18,8 @@ _FEWEST_UNITS = 5
 def forward(*operands: Shaped, recurrence: Recurrence, workspace: bool) -> Route | Declined:
     results = formulas.forward_results(*operands, recurrence=recurrence, workspace=workspace)
     overwrites = len(results) - 3 if workspace else None
-    w = operands[-2]
-    return _route("recurrence", operands, results, w, recurrence, overwrites, workspace=workspace)
+    name, w = "packed_recurrence" if recurrence.packed else "recurrence", operands[-2]
+    return _route(name, operands, results, w, recurrence, overwrites, workspace=workspace)
 
 
 def backward(*operands: Shaped, recurrence: Recurrence) -> Route | Declined:
@@ -61,7 +61,7 @@ def _route(
 def _objection(sequence: Shaped, w: Shaped, recurrence: Recurrence) -> str | None:
     shape, hidden = nominal_shape(sequence), nominal_shape(w)[-2]
     steps = shape[recurrence.time_axis(sequence)]
-    if steps < _FEWEST_STEPS:
+    if steps < _FEWEST_STEPS and not recurrence.packed:
         return f"fewer than {_FEWEST_STEPS} steps do not repay packing the weights"
     if hidden < _FEWEST_UNITS:
         return f"fewer than {_FEWEST_UNITS} hidden units leave most of a vector empty"

@@ -25,7 +25,7 @@ REPLACEMENT = "replacement"
 _BACKEND = "backend"
 
 # The primitives that a match starts from.
-_ANCHORS = (*RULES, *(getattr(lax, f"{name}_p") for name in (*resize.STEPS, *norms.ANCHORS)))
+_ANCHORS = {*RULES, *(getattr(lax, f"{name}_p") for name in (*resize.STEPS, *norms.ANCHORS))}
 
 
 def add(name_stack: Any, name: str, value: str = "") -> Any:

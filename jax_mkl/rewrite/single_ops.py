@@ -1,4 +1,4 @@
-"""``enable(fuse=False)``: lower each stock convolution and window reduction to a kernel of ours.
+"""``enable(fuse=False)``: lower stock convolutions, pools and products of bytes to our kernels.
 
 A lowering rule runs long after its equation was traced, and sees nothing around it. So what it
 must know is marked on the equation while tracing: the backend, if it is not the default, and
@@ -20,7 +20,7 @@ from jax_mkl.core.primitive import OPS
 from jax_mkl.ops.conv.geometry import Winograd
 from jax_mkl.rewrite import options
 from jax_mkl.rewrite.hook import Hook
-from jax_mkl.rewrite.rules import RULES, Replacement
+from jax_mkl.rewrite.rules import RULES, Replacement, product
 
 _BACKEND = "jax_mkl_backend"
 _DIFFERENTIATED = "jax_mkl_differentiated"
@@ -66,6 +66,8 @@ def _call_as(flag: ContextVar[bool], function: Callable[..., Any], /, *args: Any
 def _bind_marked(
     primitive: Primitive, bind: Callable[..., Any], /, *operands: Any, **params: Any
 ) -> Any:
+    if primitive is lax.dot_general_p and not product.is_of_bytes(operands, params):
+        return bind(*operands, **params)
     marks = {}
     if _lowering_our_op.get():
         # Our op has already chosen XLA for this. To take it back would never end.

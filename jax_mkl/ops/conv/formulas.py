@@ -13,7 +13,7 @@ from jax import lax
 from jax_mkl.core.activation import Activation
 from jax_mkl.core.arguments import LARGEST, accumulator
 from jax_mkl.core.custom_call import Shaped
-from jax_mkl.core.routing import element_count
+from jax_mkl.core.routing import BYTES, element_count
 from jax_mkl.ops.conv.geometry import Geometry, move_groups, swapped
 
 T = TypeVar("T")
@@ -70,7 +70,18 @@ def bias_grad(dy: jax.Array, geometry: Geometry) -> jax.Array:
     return dy.sum(axes, sum_type(dy.dtype)).astype(dy.dtype)
 
 
+def sums(source: jax.Array, w: jax.Array, geometry: Geometry, transposed: bool) -> jax.Array:
+    """``forward`` or ``input_grad`` with no epilogue, in the type that it sums in."""
+    results = input_grad_results if transposed else forward_results
+    (result,) = results(source, w, geometry=geometry)
+    return _for_each_instance(
+        _input_grad if transposed else _forward, (source, w), result, geometry
+    )
+
+
 def sum_type(dtype: Any) -> Any:
+    if dtype in BYTES:
+        return jnp.dtype(jnp.int32)
     return accumulator(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
 
 

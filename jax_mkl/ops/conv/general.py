@@ -1,4 +1,4 @@
-"""Any ``lax.conv_general_dilated`` as one of our three primitives.
+"""Any ``lax.conv_general_dilated`` as one of our three primitives, or of the two for bytes.
 
 lax spells gradients as forward convolutions with the roles of the axes swapped. Reading the roles
 back from the dimension numbers makes the transposes and reversals that we add the inverses of
@@ -21,7 +21,7 @@ from jax_mkl.core.arguments import LARGEST
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.primitive import Op
-from jax_mkl.core.routing import KERNEL_FLOATS, Declined, Route, element_count
+from jax_mkl.core.routing import BYTES, KERNEL_FLOATS, Declined, Route, element_count
 from jax_mkl.core.window import Window
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.formulas import Epilogue
@@ -33,6 +33,7 @@ from jax_mkl.ops.conv.geometry import (
     swapped,
     transposed_window,
 )
+from jax_mkl.ops.int8 import sums
 
 Spec = Sequence[int]
 
@@ -100,6 +101,10 @@ class _Equation:
         return np.dtype(self.lhs.dtype if preferred is None else preferred)
 
     @property
+    def is_of_bytes(self) -> bool:
+        return sums.has_exact_sums(self.lhs, self.rhs, self.dtype)
+
+    @property
     def lhs_shape(self) -> tuple[Any, ...]:
         """Batch, features, spatial axes."""
         return tuple(self.lhs.shape[axis] for axis in self.dimension_numbers.lhs_spec)
@@ -128,9 +133,14 @@ class _Equation:
         return self.window.output_shape([(size - 1) * int(step) + 1 for size, step in axes])
 
     def obstacle(self) -> str | None:
-        if self.lhs.dtype not in KERNEL_FLOATS or self.rhs.dtype != self.lhs.dtype:
+        if self.is_of_bytes:
+            if self.batch_group_count != 1:
+                return "there is no kernel for bytes with groups in the batch"
+        elif self.lhs.dtype in BYTES:
+            return f"there is no kernel for {self.lhs.dtype} but with preferred_element_type=int32"
+        elif self.lhs.dtype not in KERNEL_FLOATS or self.rhs.dtype != self.lhs.dtype:
             return f"there is no kernel for {self.lhs.dtype}"
-        if self.dtype not in (self.lhs.dtype, np.float32):
+        elif self.dtype not in (self.lhs.dtype, np.float32):
             return f"there is no kernel from {self.lhs.dtype} to {self.dtype}"
         rank = len(self.lhs_shape) - 2
         if rank > 3:
@@ -163,6 +173,8 @@ class _Equation:
         )
 
     def is_filter_grad(self) -> bool:
+        if self.is_of_bytes:
+            return False
         if self.batch_group_count > 1:
             return True
         batch, features = self.dimension_numbers.lhs_spec[:2]
@@ -178,8 +190,10 @@ class _Equation:
         restore: Callable[[jax.Array], jax.Array],
         shapes: Sequence[Sequence[Any]],
     ) -> Recognized:
+        dtype = self.lhs.dtype if self.is_of_bytes else self.dtype
+
         def widen_and_prepare(lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return prepare(lhs.astype(self.dtype), rhs.astype(self.dtype))
+            return prepare(lhs.astype(dtype), rhs.astype(dtype))
 
         def restore_and_shard(result: jax.Array) -> jax.Array:
             result, wanted = restore(result), self.out_sharding
@@ -187,7 +201,7 @@ class _Equation:
                 return jax.sharding.reshard(result, wanted)
             return result
 
-        first, second = (jax.ShapeDtypeStruct(tuple(shape), self.dtype) for shape in shapes)
+        first, second = (jax.ShapeDtypeStruct(tuple(shape), dtype) for shape in shapes)
         geometry = replace(
             geometry, precision=self.precision, winograd=self.winograd or Winograd.NEVER
         )
@@ -240,7 +254,8 @@ def _as_forward_or_input_grad(equation: _Equation) -> Recognized:
         order = _filter_order(swapped(rhs_spec) if transposed else rhs_spec, filter_first)
         return jnp.transpose(lhs, channels_last(lhs_spec)), jnp.transpose(rhs, order)
 
-    op = primitives.input_grad if transposed else primitives.forward
+    family = sums if equation.is_of_bytes else primitives
+    op = family.input_grad if transposed else family.forward
     restore = partial(_undo, channels_last(out_spec))
     return equation.replacement(op, geometry, prepare, restore, (source_shape, filter_shape))
 

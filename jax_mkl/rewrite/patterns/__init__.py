@@ -27,7 +27,7 @@ _ANCHORS = frozenset({*(primitive.name for primitive in RULES), *norms.ANCHORS})
 def is_anchor(eqn: Any) -> bool:
     """A program with no such equation has nothing to replace."""
     if eqn.primitive.name == "dot_general":
-        return bool(dense.possible_weights(eqn))
+        return dense.is_of_bytes(eqn) or bool(dense.possible_weights(eqn))
     return eqn.primitive.name in _ANCHORS or any(
         pattern.is_anchor(eqn) for pattern in (logsumexp, random_bits, resize)
     )

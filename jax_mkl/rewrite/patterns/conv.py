@@ -28,7 +28,7 @@ def replace_all(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd)
             and (rule is not None or _is_frozen(node, backend) or _has_faster_gradient(found, backend))
         )
         if is_layer and (product := next(filter(None, _products(node, fuses, winograd)), None)):
-            replace_layer(graph, node, product, backend, fuses)
+            replace_layer(graph, node, product, backend, fuses and node.output.is_float)
         elif rule:
             single.replace(graph, node, rule)
 
@@ -52,7 +52,8 @@ def _has_faster_gradient(found: Recognized, backend: Backend) -> bool:
 def _products(node: Node, fuses: bool, winograd: Winograd) -> Iterator[Product | None]:
     for x in _readings_of_input(node, fuses):
         # Winograd's algorithm saves as much on the upsampled image.
-        if fuses and winograd is Winograd.NEVER and (found := upsampling.before_repeat(node, x)):
+        sums_weights = fuses and winograd is Winograd.NEVER and node.output.is_float
+        if sums_weights and (found := upsampling.before_repeat(node, x)):
             yield _product(node, found[0], winograd, found[1])
         yield _product(node, x, winograd)
 

@@ -13,12 +13,13 @@ import jax
 
 from jax_mkl.core import sharding
 from jax_mkl.core.backend import Backend
-from jax_mkl.core.routing import KERNEL_FLOATS, element_count
+from jax_mkl.core.routing import BYTES, KERNEL_FLOATS, element_count
 from jax_mkl.ops.conv import costs, primitives
 from jax_mkl.ops.conv.geometry import DENSE
+from jax_mkl.ops.int8.sums import has_exact_sums
 from jax_mkl.rewrite.graph import Graph, Node, Value, names_an_algorithm
 from jax_mkl.rewrite.layouts import long_axes, permuted
-from jax_mkl.rewrite.patterns import frozen_weights
+from jax_mkl.rewrite.patterns import frozen_weights, single
 from jax_mkl.rewrite.patterns.layer import Product, has_bias, replace_layer
 
 # Fewer channels leave our vectors partly empty.
@@ -46,7 +47,8 @@ def _objection(eqn: Any, index: int) -> str | None:
     if x.ndim == 2 < w.ndim and 0 not in contracted[index]:
         return "the other operand is the matrix"
     if dtype not in KERNEL_FLOATS:
-        return f"there is no kernel for {dtype}"
+        but = " but with preferred_element_type=int32" * (x.dtype in BYTES and w.dtype in BYTES)
+        return f"there is no kernel for {dtype}{but}"
     if not w.dtype == x.dtype == dtype:
         return "the operands and the result differ in type"
     if names_an_algorithm(precision):
@@ -64,6 +66,10 @@ def _objection(eqn: Any, index: int) -> str | None:
     if frozen_weights.operand_of(eqn) != index and not costs.is_large_product(rows, weights):
         return f"{rows} rows by {weights} weights do not pay for a call"
     return None
+
+
+def is_of_bytes(eqn: Any) -> bool:
+    return has_exact_sums(eqn.invars[0].aval, eqn.invars[1].aval, eqn.outvars[0].aval.dtype)
 
 
 def possible_weights(eqn: Any) -> list[int]:
@@ -143,5 +149,8 @@ def _before_transpose(w: Value) -> Value | None:
 
 def replace_all(graph: Graph, backend: Backend, fuses: bool) -> None:
     for node in graph.named("dot_general"):
-        if backend != "xla" and (product := product_of(node)):
+        if is_of_bytes(node.eqn):
+            if rule := single.ask(node, backend):
+                single.replace(graph, node, rule)
+        elif backend != "xla" and (product := product_of(node)):
             replace_layer(graph, node, product, backend, fuses)

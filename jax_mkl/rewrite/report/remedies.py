@@ -12,6 +12,7 @@ _BY_REASON = {
     r'backend\("xla"\)': 'Use backend("auto"), which is the default.',
     "without its extension": "Install jax_mkl again, with its extension.",
     "does not enter": "If the function that it is given has layers, accelerate that too.",
+    "preferred_element_type=int32": "Pass that, so that the sums do not wrap.",
     r"no kernel for (sums of )?(float64|u?int\d+)": "Compute it in float32, if that will do.",
     "its layer was left": "See the row of that layer's forward pass.",
     "reads its scores": "Do not return, sow or reuse the weights, unless they are needed.",

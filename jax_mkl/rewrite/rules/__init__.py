@@ -18,7 +18,7 @@ from jax.extend.core import Primitive
 
 from jax_mkl.core.routing import Declined
 from jax_mkl.ops.pool.geometry import Reduction
-from jax_mkl.rewrite.rules import conv, pool
+from jax_mkl.rewrite.rules import conv, pool, product
 from jax_mkl.rewrite.rules.replacement import Replacement
 
 __all__ = ["RULES", "Declined", "Replacement", "Rule"]
@@ -27,6 +27,7 @@ Rule = Callable[..., Replacement | Declined]
 
 RULES: Mapping[Primitive, Rule] = {
     lax.conv_general_dilated_p: conv.conv_general_dilated,
+    lax.dot_general_p: product.dot_general,
     lax.reduce_window_max_p: partial(pool.reduce_window, Reduction.MAX),
     lax.reduce_window_min_p: partial(pool.reduce_window, Reduction.MIN),
     lax.reduce_window_sum_p: partial(pool.reduce_window, Reduction.SUM),

@@ -48,7 +48,7 @@ const char* SuffixOf(gemm::Arithmetic arithmetic) {
 
 }  // namespace
 
-Direct::Direct(const Problem& given, const Machine& machine, int threads)
+Direct::Direct(const Problem& given, const Machine& machine, int threads, int64_t fewest_pixels)
     : p_(WantsPaddedRows(given) ? WithPaddedRows(given) : given),
       windows_(p_),
       arithmetic_(ArithmeticOf(p_, machine)),
@@ -69,7 +69,7 @@ Direct::Direct(const Problem& given, const Machine& machine, int threads)
   const int64_t classes = windows_.classes();
   const bool keeps_sums = classes == 1 && !(ends_in_tile_ && p_.packed);
   const int64_t fitting = (keeps_sums ? blocking.l1_size : blocking.stream_size) / per_pixel;
-  stretch_ = RoundUp(std::min(std::max(fitting, 12 * classes), kPassPixels), kRowMultiple);
+  stretch_ = RoundUp(std::min(std::max({fitting, 12 * classes, fewest_pixels}), kPassPixels), kRowMultiple);
   stride_ = in_result_ ? p_.output_channels() : gemm::SkewedStride(columns);
   // A small input stays in the cache from one block to the next.
   fetches_source_ = !streams_filter_ || !p_.packed || p_.input_size() > blocking.block_size;
@@ -245,7 +245,7 @@ void Direct::Multiply(Task& task, Range pixels, const Block& block, const Panels
         offsets = task.offsets.For(product, p_, task.buffers, block, panels, group);
       }
       if (offsets && !task.buffers.example_zeros) product.addend = std::exchange(offsets, nullptr);
-      gemm::Multiply(product);
+      MultiplyRows(task, product);
       if (offsets) AddExampleOffsets(task, product, pixels.begin, offsets);
     }
   }

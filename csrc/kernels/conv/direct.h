@@ -10,7 +10,8 @@ namespace jax_mkl::conv {
 
 class Direct : public Kernel {
  public:
-  Direct(const Problem& problem, const Machine& machine, int threads);
+  // A stretch has at least `fewest_pixels`, where the problem has as many.
+  Direct(const Problem& problem, const Machine& machine, int threads, int64_t fewest_pixels = 0);
   void Run(const Threads& threads, const Buffers& buffers, std::byte* scratch) const override;
 
   // For a chain of layers: these pixels alone, on the calling thread. Either the source or the
@@ -36,6 +37,10 @@ class Direct : public Kernel {
 
   // Sums all the chunks of one block of columns.
   void RunColumns(Task& task, Range pixels, int64_t columns) const;
+  // Makes a block ready for the stretches that pass it.
+  virtual Panels Hold(Task& task, int64_t index) const;
+  // The product of one class of a stretch's pixels with one group of that block.
+  virtual void MultiplyRows(Task&, const gemm::Product& product) const { gemm::Multiply(product); }
   // Takes the finished sums of a stretch of pixels.
   virtual void Finish(Task& task, Range pixels, const Block& block, const float* sums) const;
 
@@ -48,7 +53,6 @@ class Direct : public Kernel {
   Blocks CutFilter(const gemm::Blocking& blocking, int threads) const;
   double Cycles(const Machine& machine) const;
   Range StretchFrom(int64_t begin, Range pass) const;
-  Panels Hold(Task& task, int64_t index) const;
   void LookAhead(Task& task, Range pass, Range pixels, int64_t index, const Block& block) const;
   void Multiply(Task& task, Range pixels, const Block& block, const Panels& panels,
                 float* sums) const;

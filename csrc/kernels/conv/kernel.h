@@ -114,6 +114,7 @@ bool CanPairPixels(const Problem& problem, const Machine& machine);
 // Each gives null for a problem that it cannot take. Ours take problems in their AsForward form.
 using Planned = std::unique_ptr<Kernel>;
 Planned PlanOneDnn(const Problem& problem, const Threads& threads);
+Planned PlanOneDnnBytes(const Problem& problem, const Threads& threads);
 Planned PlanDirect(const Problem& problem, const Machine& machine, int threads);
 Planned PlanScatter(const Problem& problem, const Machine& machine, int threads);
 Planned PlanRowScatter(const Problem& problem, const Machine& machine, int threads);

@@ -57,6 +57,13 @@ bool SuitsHalfPrecisionUnits(const Problem& p, const Machine& machine) {
          Multiplications(p) >= 1'500'000;
 }
 
+// AMX multiplies 16 rows by 16 columns at a time, and short sums do not repay gathering the rows.
+bool SuitsAmxBytes(const Problem& problem, const Machine& machine) {
+  const Problem p = problem.AsForward();
+  return machine.amx && IsByte(p.dtype) && p.pixels() >= 24 && p.outputs >= 64 &&
+         p.taps() * p.inputs >= 256 && Multiplications(p) >= 4'000'000;
+}
+
 // Our filter gradient keeps one row of the window in registers, and with so few sums each
 // multiplication waits for the one before it.
 bool HasFewSums(const Problem& p, const Machine& machine) {
@@ -94,13 +101,15 @@ Planned PlanKernel(const Problem& p, const Machine& machine, const Threads& thre
     if (!kernel && wanted) kernel = PlanWinograd(p.AsForward(), machine, threads.count(), side);
   };
   const auto ask_onednn = [&](bool wanted) {
-    const bool can = &machine == &ThisMachine() && !p.packed && IsFloat(p.dtype) && p.inputs > 0;
-    if (!kernel && wanted && can) kernel = PlanOneDnn(p, threads);
+    if (kernel || !wanted || &machine != &ThisMachine() || p.inputs == 0) return;
+    if (IsByte(p.dtype)) kernel = PlanOneDnnBytes(p.AsForward(), threads);
+    if (IsFloat(p.dtype) && !p.packed) kernel = PlanOneDnn(p, threads);
   };
   const bool free = p.preference == Preference::kNone;
   ask_onednn(p.preference == Preference::kOneDnn);
   ask_winograd(p.winograd == Winograd::kWhereItFits);
   ask_onednn(free && (SuitsHalfPrecisionUnits(p, machine) || HasFewSums(p, machine)));
+  ask_onednn(free && SuitsAmxBytes(p, machine));
   if (free && kernel && kernel->outline().widens) kernel = nullptr;
   if (p.preference < Preference::kFirstOwnKernel) {
     ask_winograd(p.winograd == Winograd::kWhereFaster && IsWinogradFaster(p));

@@ -67,7 +67,7 @@ def convolutions(draw):
         return tuple(draw(st.sampled_from(values)) for _ in range(rank))
 
     dtype = draw(st.sampled_from(DTYPES))
-    wider = {"bfloat16": "float32", "float16": "float32", "int8": "int32"}.get(dtype, dtype)
+    wider = {"bfloat16": "float32", "float16": "float32"}.get(dtype, "int32" if "int8" in dtype else dtype)
     groups, by_batch = draw(st.sampled_from([1, 1, 2, 3])), draw(st.booleans())
     stepping = draw(st.sampled_from(["strides", "input", "strides", "input", "both"]))
     options = {
@@ -103,7 +103,8 @@ def test_convolutions(case):
     with jax.enable_x64(lhs.dtype == np.float64):
         calls = compare(function, lhs, rhs)
     # JAX computes a complex convolution as three real ones.
-    if lhs.dtype.name not in [*KERNEL_FLOATS, "complex64"] or lhs.ndim > 5:
+    has_sums = not same_type and options.get("batch_group_count", 1) == 1
+    if not (has_sums or lhs.dtype.name in [*KERNEL_FLOATS, "complex64"]) or lhs.ndim > 5:
         assert not calls
     elif max(options["lhs_dilation"], default=1) == 1:
         assert calls

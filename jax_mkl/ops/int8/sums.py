@@ -105,7 +105,7 @@ def _objection(x: Shaped, w: Shaped, y: Shaped, geometry: Geometry) -> str | Non
         return "too small to repay a custom call"
     if channels // geometry.groups < BLOCK_OUTPUTS and geometry.groups == 1:
         return f"fewer than {BLOCK_OUTPUTS} output channels do not fill a vector"
-    if pixels < 16 and x.dtype == w.dtype == np.int8:
+    if pixels < 8 and x.dtype == w.dtype == np.int8:
         return "XLA is as fast on so few rows"
     return None
 

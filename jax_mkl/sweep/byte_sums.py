@@ -29,11 +29,15 @@ def draw(random: np.random.Generator, scale: float) -> Case:
     problem, values = draw_problem(random, scale), pick(random, ("any", *VALUES))
     if chance(random, 0.3):
         w_type = pick(random, ("int8", *_BYTES))
-        return PlainSums(replace(problem, dtype=pick(random, _BYTES)), w_type, chance(random, 0.3), values)
+        return PlainSums(
+            replace(problem, dtype=pick(random, _BYTES)), w_type, chance(random, 0.3), values
+        )
     if chance(random, 0.3):  # As Winograd's algorithm takes them.
         spatial = between(random, 7, 7 + int(30 * scale)), between(random, 9, 30)
         channels = pick(random, (32, 64, 64, 128, 192)), pick(random, (24, 32, 48, 65, 130))
-        problem = Convolution(between(random, 1, 3), spatial, (3, 3), *channels, padding=between(random, 0, 2))
+        problem = Convolution(
+            between(random, 1, 3), spatial, (3, 3), *channels, padding=between(random, 0, 2)
+        )
     zero = pick(random, (0, 0, 3, 128, 255))
     problem = replace(problem, dtype=pick(random, _BYTES))
     return PackedSums(problem, zero, chance(random, 0.6), chance(random, 0.5), values)
@@ -43,7 +47,11 @@ def _bytes(random: np.random.Generator, shape: Any, dtype: Any, values: str) -> 
     if values == "any":
         return draws.any_bits(random, shape, dtype)
     ends = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
-    return random.choice(ends, shape) if values == "ends" else np.full(shape, max(ends, key=lambda end: abs(int(end))))
+    return (
+        random.choice(ends, shape)
+        if values == "ends"
+        else np.full(shape, max(ends, key=lambda end: abs(int(end))))
+    )
 
 
 def _with_bounded_pairs(w: np.ndarray) -> np.ndarray:
@@ -124,5 +132,8 @@ class PlainSums:
         return Experiment(self._sums, [x, w, dy], expected, backends=BOTH_OWNERS)
 
     def _sums(self, x: Any, w: Any, dy: Any) -> dict[str, jax.Array]:
-        params: dict[str, Any] = {"geometry": _geometry(self.problem, self.filter_first), "epilogue": Epilogue()}
+        params: dict[str, Any] = {
+            "geometry": _geometry(self.problem, self.filter_first),
+            "epilogue": Epilogue(),
+        }
         return {"y": sums.forward(x, w, **params)[0], "dx": sums.input_grad(dy, w, **params)[0]}

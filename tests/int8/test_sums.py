@@ -110,7 +110,13 @@ def test_plain_weights(name):
 
 @pytest.mark.parametrize(
     ("pair", "bounded"),
-    [((127, 1), True), ((127, 2), False), ((-128, 127), True), ((-64, -64), True), ((-128, -1), False)],
+    [
+        ((127, 1), True),
+        ((127, 2), False),
+        ((-128, 127), True),
+        ((-64, -64), True),
+        ((-128, -1), False),
+    ],
 )
 def test_bounded_pairs_are_recognised(pair, bounded):
     # Channels 1 and 2 are neighbours too, but no pair.
@@ -122,4 +128,6 @@ def test_bounded_pairs_are_recognised(pair, bounded):
 def test_tap_sums():
     w = np.random.default_rng(0).integers(-128, 128, (2, 3, 5, 40), np.int8)
     packed = jax_mkl.pack_weights(w, (1, 4, 4, 10), groups=2)
-    np.testing.assert_array_equal(tap_sums(packed.data, 40), w.sum(2, np.int32).reshape(6, 40), strict=True)
+    np.testing.assert_array_equal(
+        tap_sums(packed.data, 40), w.sum(2, np.int32).reshape(6, 40), strict=True
+    )

@@ -25,7 +25,10 @@ matmul = partial(jnp.matmul, preferred_element_type=np.int32)
 
 
 def conv(x, w, padding="SAME", **options):
-    options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "preferred_element_type": np.int32} | options
+    options = {
+        "dimension_numbers": ("NHWC", "HWIO", "NHWC"),
+        "preferred_element_type": np.int32,
+    } | options
     return lax.conv_general_dilated(x, w, (1, 1), padding, **options)
 
 

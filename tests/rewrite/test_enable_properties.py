@@ -67,7 +67,9 @@ def convolutions(draw):
         return tuple(draw(st.sampled_from(values)) for _ in range(rank))
 
     dtype = draw(st.sampled_from(DTYPES))
-    wider = {"bfloat16": "float32", "float16": "float32"}.get(dtype, "int32" if "int8" in dtype else dtype)
+    wider = {"bfloat16": "float32", "float16": "float32"}.get(
+        dtype, "int32" if "int8" in dtype else dtype
+    )
     groups, by_batch = draw(st.sampled_from([1, 1, 2, 3])), draw(st.booleans())
     stepping = draw(st.sampled_from(["strides", "input", "strides", "input", "both"]))
     options = {

@@ -69,7 +69,8 @@ Direct::Direct(const Problem& given, const Machine& machine, int threads, int64_
   const int64_t classes = windows_.classes();
   const bool keeps_sums = classes == 1 && !(ends_in_tile_ && p_.packed);
   const int64_t fitting = (keeps_sums ? blocking.l1_size : blocking.stream_size) / per_pixel;
-  stretch_ = RoundUp(std::min(std::max({fitting, 12 * classes, fewest_pixels}), kPassPixels), kRowMultiple);
+  stretch_ = RoundUp(std::min(std::max({fitting, 12 * classes, fewest_pixels}), kPassPixels),
+                     kRowMultiple);
   stride_ = in_result_ ? p_.output_channels() : gemm::SkewedStride(columns);
   // A small input stays in the cache from one block to the next.
   fetches_source_ = !streams_filter_ || !p_.packed || p_.input_size() > blocking.block_size;

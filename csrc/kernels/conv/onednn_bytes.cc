@@ -116,11 +116,18 @@ class ByteMatmul {
     std::byte *const expected = trial.Poisoned(sum_bytes), *const found = trial.Poisoned(sum_bytes);
     const gemm::Segment all{0, 0, steps_};
     gemm::Lookahead idle;
-    gemm::Product own{rows, columns_, {a, row_bytes}, {&all, 1}, {b, kCacheLineBytes, steps_ * kCacheLineBytes}, {expected, columns_ * kStepBytes}, idle};
+    gemm::Product own{rows,
+                      columns_,
+                      {a, row_bytes},
+                      {&all, 1},
+                      {b, kCacheLineBytes, steps_ * kCacheLineBytes},
+                      {expected, columns_ * kStepBytes},
+                      idle};
     own.arithmetic = arithmetic;
     gemm::Multiply(own);
 
-    std::byte *const room = trial.Poisoned(reordered_bytes_), *const scratch = trial.Poisoned(scratch_bytes());
+    std::byte *const room = trial.Poisoned(reordered_bytes_), *const scratch =
+                                                                  trial.Poisoned(scratch_bytes());
     Reorder(b, room, scratch);
     Run(rows, a, b, room, found, scratch);
     return trial.intact() && std::memcmp(found, expected, sum_bytes) == 0;

@@ -108,6 +108,6 @@ def test_explain():
 
     narrow, convolution, product, tiny = jax_mkl.explain(model, X, W, ROWS, MATRIX).rows
     assert [row.op for row in (convolution, product)] == ["integer_conv", "integer_dense"]
-    assert convolution.kernel and product.kernel
+    assert all(row.kernel for row in (convolution, product))
     assert "preferred_element_type=int32" in narrow.reason
     assert "too small" in tiny.reason

@@ -148,7 +148,7 @@ def final_program(
 def _note(position: int, node: Node, backend: Backend) -> _Note | None:
     if kernel := node.kernel:
         op = kept.product_name(node) if kernel.op == "dense" else kernel.op
-        if op.startswith("integer_") and node.name == "dot_general":
+        if op.startswith("integer_") and node.eqn.primitive.name == "dot_general":
             op = f"integer_{kept.product_name(node)}"
         row = row_of(op, node.inputs, node.outputs, fused=tuple(kernel.fused))
         return _Note(position, row, kernel.advice)

@@ -11,7 +11,7 @@
 
 namespace jax_mkl::gemm {
 
-// A step along the depth of a product takes one float, two bfloat16 or four bytes from each row.
+// A step along the depth of a product takes one float, two halves or four bytes from each row.
 inline constexpr int64_t kStepBytes = 4;
 inline constexpr int64_t kLineColumns = kCacheLineBytes / kStepBytes;
 
@@ -24,6 +24,7 @@ enum class Arithmetic {
   kBytes,
   kBoundedBytePairs,
   kBytesWithVnni,
+  kInt16Pairs,
   kByBFloat16,
   kByFloat16
 };

@@ -34,8 +34,9 @@ template <class Result, bool kPlain>
   };
 
   const int32_t* from = static_cast<const int32_t*>(sums.data);
-  int64_t offset = sums.result_offset;
-  for (int64_t row = sums.rows; row > 0; --row, from += sums.stride, offset += sums.result_stride) {
+  for (int64_t row = 0; row < sums.rows; ++row, from += sums.stride) {
+    const int64_t offset =
+        sums.result_offset + (sums.places ? sums.places[row] : row) * sums.result_stride;
     Result* const to = static_cast<Result*>(epilogue.result) + offset;
     ForVectorGroups(sums.columns.size(), [&](int64_t at, int count, auto y) JAX_MKL_INLINE_LAMBDA {
       ForEach(y, [&](F32& v, int more) JAX_MKL_INLINE_LAMBDA {
@@ -73,6 +74,7 @@ void ByteEpilogueLoops<kTarget>::Finish(const Epilogue& epilogue, const Sums& su
   Sums some = sums;
   for (int64_t row = first, example = first / each; row < first + sums.rows; ++example) {
     own.quantization.sum_scale = numbers.example_scales[example];
+    if (sums.places) return finish(own, sums);
     some.rows = std::min((example + 1) * each, first + sums.rows) - row;
     finish(own, some);
     row += some.rows;

@@ -47,7 +47,7 @@ struct EpilogueLoops {
 
 template <Isa>
 struct ByteEpilogueLoops {
-  // The rows of the result are `result_stride` apart, and `places` is not read.
+  // Rows that have `places` belong to one example.
   static void Finish(const Epilogue& epilogue, const Sums& sums);
   // to[i] += factor * row[i], which wraps.
   static void AddMultiple(const uint32_t* row, uint32_t factor, int64_t size, uint32_t* to);

@@ -71,6 +71,10 @@ struct BoundedBytePairs : WholeSteps<uint32_t> {
   static JAX_MKL_INLINE U32 Add(U32 sum, U32 a, U32 b) { return AddBoundedByteProducts(sum, a, b); }
 };
 
+struct Int16Pairs : WholeSteps<uint32_t> {
+  static JAX_MKL_INLINE U32 Add(U32 sum, U32 a, U32 b) { return AddPairSums(sum, (I16)a, (I16)b); }
+};
+
 struct BytesWithVnni : WholeSteps<uint32_t> {
   static JAX_MKL_INLINE U32 Add(U32 sum, U32 a, U32 b) { return AddByteProducts(sum, a, b); }
 };
@@ -313,6 +317,8 @@ void TileLoops<kTarget>::Multiply(const Product& product) {
   if (product.arithmetic == Arithmetic::kByFloat16) {
     return MultiplyTiles<FloatsByHalves<Float16>, false>(product);
   }
+  if (product.arithmetic == Arithmetic::kInt16Pairs)
+    return MultiplyTiles<Int16Pairs, false>(product);
   if (product.arithmetic == Arithmetic::kBytesWithVnni) {
     return MultiplyTiles<BytesWithVnni, false>(product);
   }

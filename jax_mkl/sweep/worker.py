@@ -18,6 +18,7 @@ from jax_mkl.core import native
 from jax_mkl.core.backend import using
 from jax_mkl.sweep import (
     attention,
+    byte_sums,
     conv,
     fused,
     int8,
@@ -40,6 +41,7 @@ FAMILIES = {
     "recurrent": recurrent.draw,
     "attention": attention.draw,
     "random_bits": random_bits.draw,
+    "byte_sums": byte_sums.draw,
     "int8": int8.draw,
 }
 # Cases take turns. Convolution has the most implementations, and compiles fastest.
@@ -61,6 +63,7 @@ _TURNS = (
     "attention",
     "random_bits",
     "int8",
+    "byte_sums",
 )
 
 

@@ -30,8 +30,8 @@ constexpr uint32_t kExactSums = 1 << 24;
 class ByteMatmul {
  public:
   ByteMatmul(int64_t steps, int64_t columns) : steps_(steps), columns_(columns) {
-    using enum dnnl::memory::data_type;
     using enum dnnl::memory::format_tag;
+    const auto u8 = ToOneDnn(DType::kU8), s8 = ToOneDnn(DType::kI8), s32 = ToOneDnn(DType::kI32);
     const OneDnnThreads planned(1);
     const int64_t depth = steps * kStepBytes;
     const auto describe = [&](int64_t rows, const dnnl::memory::desc& weights) {

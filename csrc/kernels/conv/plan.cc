@@ -27,22 +27,31 @@ bool IsSmallWinogradFaster(const Problem& p, int threads) {
          p.outputs <= 1024 && tiles >= std::max(144, 12 * threads) && 3 * tiles <= p.pixels();
 }
 
-// For F(4x4, 3x3). It goes by the shape alone, so that a program rounds alike on every machine.
-bool IsWinogradFaster(const Problem& p) {
+// How many times fewer multiplications F(4x4, 3x3) takes, with its transforms counted as some.
+double WinogradSaving(const Problem& p) {
   // The transforms of a tile take as long as multiplying it by this many more channels,
   constexpr double kTileOverhead = 12;
   // and those of the filter as long as multiplying it by this many more tiles.
   constexpr double kFilterOverhead = 5;
-  // In multiplications. Short products run a little under the peak, and a tie goes to exactness.
-  constexpr double kLeastSaving = 1.4;
-  if (std::min(p.inputs, p.outputs) < 12 || std::max(p.inputs, p.outputs) <= 16) return false;
+  if (std::min(p.inputs, p.outputs) < 12 || std::max(p.inputs, p.outputs) <= 16) return 0;
   const auto& [depth, height, width] = p.axes;
   const double planes = p.batch * depth.output;
   // Direct kernels skip the taps that fall in the padding.
   const double direct = planes * (3 * height.output - 2) * (3 * width.output - 2);
   const double tiles = planes * CeilDiv(height.output, 4) * CeilDiv(width.output, 4);
   const double per_tile = 1 + kTileOverhead / p.inputs + kTileOverhead / p.outputs;
-  return direct >= kLeastSaving * 36 * (tiles * per_tile + kFilterOverhead);
+  return direct / (36 * (tiles * per_tile + kFilterOverhead));
+}
+
+// It goes by the shape alone, so that a program rounds alike on every machine. Short products run
+// a little under the peak, and a tie goes to exactness.
+bool IsWinogradFaster(const Problem& p) { return IsFloat(p.dtype) && WinogradSaving(p) >= 1.4; }
+
+// In integers it is exact, so the machine may decide. VNNI multiplies bytes twice as fast as the
+// 16-bit points. With more inputs than these, the weights are seldom small enough.
+bool IsByteWinogradFaster(const Problem& p, const Machine& machine) {
+  return IsByte(p.dtype) && !machine.vnni && p.inputs <= 1024 &&
+         WinogradSaving(p) >= (p.bounded_pairs ? 1.5 : 1.1);
 }
 
 // oneDNN multiplies half types without widening them, which we do only for the filter's gradient.
@@ -113,6 +122,7 @@ Planned PlanKernel(const Problem& p, const Machine& machine, const Threads& thre
   if (free && kernel && kernel->outline().widens) kernel = nullptr;
   if (p.preference < Preference::kFirstOwnKernel) {
     ask_winograd(p.winograd == Winograd::kWhereFaster && IsWinogradFaster(p));
+    ask_winograd(IsByteWinogradFaster(p, machine));
     ask_winograd(p.packed && IsSmallWinogradFaster(p, threads.count()), 2);
   }
   return kernel ? std::move(kernel) : PlanOwnKernel(p, machine, threads.count());

@@ -1,6 +1,6 @@
 // The kernels of Winograd's algorithm. F(4x4, 3x3) has 36 multiplications for a tile in place of
 // 144. Packed weights also take F(2x2, 3x3), with 16 in place of 36, which rounds well enough to
-// need no consent.
+// need no consent. Packed bytes take F(4x4, 3x3) in 16-bit integers, which is exact.
 #include <atomic>
 
 #include "kernels/conv/gradient.h"
@@ -24,7 +24,7 @@ class WinogradForward final : public Kernel {
       : p_(p), tiles_(p, side), exact_(p.packed ? PlanDirect(p, machine, threads) : nullptr) {
     const gemm::Blocking blocking(machine);
     const int64_t per_point = blocking.block_size / tiles_.points(),
-                  terms = p.axes[0].taps * p.inputs;
+                  inputs = p.steps() * tiles_.terms_per_step(), terms = p.axes[0].taps * inputs;
     int64_t width = kWidestWinogradBlock / (per_point < 32 * kWidestWinogradBlock ? 2 : 1);
     // A few tiles are shared evenly only if narrow blocks multiply them.
     while (width > kLineColumns && tiles_.count() * CeilDiv(p.outputs, width) < 8 * threads) {
@@ -35,7 +35,7 @@ class WinogradForward final : public Kernel {
     const int64_t most_terms =
         std::clamp<int64_t>(2 * per_point / (3 * kTileRows) - width, 32, 256);
     const int64_t channels = RoundUp(p.outputs, kLineColumns),
-                  one_chunk = p.axes[0].taps * RoundUp(p.inputs, kLineColumns);
+                  one_chunk = p.axes[0].taps * RoundUp(inputs, kLineColumns);
     shares_filter_ =
         side == 2 ||
         ((columns.count == 1 ||
@@ -45,10 +45,12 @@ class WinogradForward final : public Kernel {
     const int64_t depth = side == 2        ? one_chunk
                           : shares_filter_ ? most_terms
                                            : std::min<int64_t>(own_terms, 64);
-    blocks_ = Blocks(p, kWinogradTaps * depth * RoundUp(columns[0].size(), kLineColumns), columns,
-                     kWinogradTaps);
+    blocks_ = Blocks(
+        p,
+        kWinogradTaps * depth / tiles_.terms_per_step() * RoundUp(columns[0].size(), kLineColumns),
+        columns, kWinogradTaps);
     const Block largest = blocks_[0];
-    const int64_t per_tile = TermsOf(largest) + largest.columns.size();
+    const int64_t per_tile = tiles_.TermsOf(largest) + largest.columns.size();
     // Each set of tiles reads or transforms the whole filter.
     set_ = (shares_filter_
                 ? std::clamp<int64_t>(2 * per_point / per_tile / kTileRows, 1, side == 2 ? 8 : 5)
@@ -60,7 +62,7 @@ class WinogradForward final : public Kernel {
     set_ = std::min(set_, RoundUp(rounds_[0].size(), kTileRows));
 
     patches_ = tiles_.PatchMatrices(shares_filter_ ? set_ : rounds_[0].size(), largest);
-    filter_ = {TermsOf(largest), largest.columns.size()};
+    filter_ = {tiles_.TermsOf(largest), largest.columns.size()};
     sums_ = {set_, largest.columns.size()};
     fetches_sums_ = !shares_filter_ && 2 * tiles_.SizeOf(sums_) > blocking.block_size;
     patches_room_ =
@@ -78,6 +80,8 @@ class WinogradForward final : public Kernel {
   }
 
   void Run(const Threads& threads, const Buffers& buffers, std::byte* scratch) const override {
+    if (IsByte(p_.dtype) && !HasSmallWeights(threads, buffers.factor))
+      return RunExactly(threads, buffers);
     threads.For(shares_filter_ * blocks_.count(), [&](int64_t index, int) {
       tiles_.FromFilter(buffers.factor, blocks_[index],
                         filter_.At(filter_room_.in(scratch, index)));
@@ -88,7 +92,7 @@ class WinogradForward final : public Kernel {
       threads.For(!shares_filter_ * parts * blocks_.chunks(), [&](int64_t task, int) {
         const Range part = Range::Part(round.size(), parts, task / blocks_.chunks());
         const int64_t chunk = task % blocks_.chunks();
-        tiles_.FromPatches(buffers.source, {round.begin + part.begin, round.begin + part.end},
+        tiles_.FromPatches(buffers, {round.begin + part.begin, round.begin + part.end},
                            blocks_[chunk],
                            patches_.At(patches_room_.in(scratch, chunk), part.begin));
       });
@@ -101,12 +105,26 @@ class WinogradForward final : public Kernel {
         }
       });
     }
-    if (finite) return;
     // The transforms spread NaN and make it of an infinity. Packed weights promise neither happens.
-    exact_->RunAndCheck(threads, buffers, Scratch(exact_->scratch_bytes()).get());
+    if (!finite) RunExactly(threads, buffers);
   }
 
  private:
+  void RunExactly(const Threads& threads, const Buffers& buffers) const {
+    exact_->RunAndCheck(threads, buffers, Scratch(exact_->scratch_bytes()).get());
+  }
+
+  bool HasSmallWeights(const Threads& threads, const void* filter) const {
+    if (kWinogradTaps * p_.inputs * 128 <= kMostWinogradWeight) return true;
+    const auto is_small = JAX_MKL_DISPATCH(WinogradLoops, HasSmallWeights);
+    std::atomic<bool> small = true;
+    threads.For(CeilDiv(p_.outputs, kLineColumns), [&](int64_t line, int) {
+      const void* weights = Advance(filter, line * p_.filter.line * gemm::kStepBytes);
+      if (!is_small(weights, kWinogradTaps * p_.steps())) small = false;
+    });
+    return small;
+  }
+
   bool RunSet(const Buffers& buffers, int64_t column_block, Range round, Range set,
               std::byte* scratch, int worker) const {
     const int64_t chunks = blocks_.chunks(), first = column_block * chunks;
@@ -121,9 +139,9 @@ class WinogradForward final : public Kernel {
               : patches_.At(patches_room_.in(scratch, index % chunks), set.begin - round.begin);
       if (!shares_filter_) tiles_.FromFilter(buffers.factor, block, filter);
       if (shares_filter_ && (index == 0 || chunks > 1))
-        tiles_.FromPatches(buffers.source, set, block, patches);
+        tiles_.FromPatches(buffers, set, block, patches);
       Tiles::Product product{set.size(),
-                             TermsOf(block),
+                             tiles_.TermsOf(block),
                              block.columns.size(),
                              patches,
                              filter,
@@ -172,11 +190,11 @@ class WinogradGrad final : public GradientKernel {
     const Block largest = blocks[0];
     Share(blocks, tiles_.count(), blocking.lanes, threads);
     const bool streams =
-        tiles_.points() * TermsOf(largest) * largest.columns.size() > blocking.block_size;
+        tiles_.points() * tiles_.TermsOf(largest) * largest.columns.size() > blocking.block_size;
     set_ = streams ? 64 : 32;
     patches_ = tiles_.PatchMatrices(set_, largest);
     dy_ = {set_, largest.columns.size()};
-    sums_ = {TermsOf(largest), largest.columns.size()};
+    sums_ = {tiles_.TermsOf(largest), largest.columns.size()};
     patches_room_ = ReserveFloats(tiles_.SizeOf(patches_), threads);
     dy_room_ = ReserveFloats(tiles_.SizeOf(dy_), threads);
     sums_room_ = ReserveFloats(tiles_.SizeOf(sums_), threads);
@@ -192,9 +210,9 @@ class WinogradGrad final : public GradientKernel {
                    sums = sums_.At(sums_room_.in(scratch, worker));
     const bool streams = set_ > 32;
     for (const Range set : Pieces(all, set_)) {
-      tiles_.FromPatches(buffers.source, set, block, patches);
+      tiles_.FromPatches(buffers, set, block, patches);
       tiles_.FromTiles(buffers.factor, set, block.columns, dy);
-      tiles_.Multiply({TermsOf(block),
+      tiles_.Multiply({tiles_.TermsOf(block),
                        set.size(),
                        block.columns.size(),
                        patches,
@@ -216,8 +234,12 @@ class WinogradGrad final : public GradientKernel {
 }  // namespace
 
 Planned PlanWinograd(const Problem& p, const Machine& machine, int threads, int side) {
-  if (p.groups > 1 || p.axes[1].taps != 3 || p.axes[2].taps != 3 || p.block || !IsFloat(p.dtype) ||
+  if (p.groups > 1 || p.axes[1].taps != 3 || p.axes[2].taps != 3 || p.block ||
       !std::ranges::all_of(p.axes, &Axis::dense)) {
+    return nullptr;
+  }
+  if (IsByte(p.dtype) && (!p.packed || side != 4 || p.axes[0].taps > 1 ||
+                          machine.isa == Isa::kBaseline || p.inputs % (4 * machine.lanes()) != 0)) {
     return nullptr;
   }
   if (p.filter_grad()) return std::make_unique<WinogradGrad>(p, machine, threads);

@@ -1,5 +1,7 @@
 #include "kernels/conv/winograd_tiles.h"
 
+#include <cstring>
+
 namespace jax_mkl::conv {
 
 using gemm::kStepBytes, gemm::kLineColumns;
@@ -91,10 +93,41 @@ void Tiles::Transform(Part part, const Image& image, const void* array, Range ti
   });
 }
 
-void Tiles::FromPatches(const void* input, Range tiles, const Block& block,
+void Tiles::FromBytePatches(const Buffers& buffers, Range tiles, Range steps,
+                            const Matrices& to) const {
+  const auto transform = JAX_MKL_DISPATCH(WinogradLoops, FromBytePatch);
+  const bool is_signed = p_.dtype == DType::kI8;
+  const void* const array = Advance(buffers.source, steps.begin * kStepBytes);
+  int64_t regular[kMostMembers], addresses[kMostMembers];
+  for (int i = 0; i < kMostMembers; ++i)
+    regular[i] = (i / 6 * patched_.size[2] + i % 6) * p_.inputs;
+  std::vector<uint8_t> padding;
+  ForSquares(patched_, tiles, 0, [&](int64_t row, int64_t first, const int64_t* pixels) {
+    uint8_t zero = buffers.zero;
+    if (buffers.example_zeros) {
+      const int64_t image = (tiles.begin + row) / (count() / p_.batch);
+      zero = buffers.example_zeros[image * p_.output_pixels() / buffers.quantization.example_rows];
+    }
+    Square square{Advance(array, first * p_.inputs), regular};
+    if (pixels) {
+      padding.assign(steps.size() * kStepBytes, zero ^ is_signed << 7);
+      for (int i = 0; i < kMostMembers; ++i) {
+        addresses[i] = pixels[i] == kOutside
+                           ? reinterpret_cast<intptr_t>(padding.data())
+                           : reinterpret_cast<intptr_t>(array) + pixels[i] * p_.inputs;
+      }
+      square = {nullptr, addresses};
+    }
+    transform(square, steps.size(), is_signed, zero,
+              {to.data + row * to.row_stride, to.point_stride, steps.size()});
+  });
+}
+
+void Tiles::FromPatches(const Buffers& buffers, Range tiles, const Block& block,
                         const Matrices& to) const {
+  if (IsByte(p_.dtype)) return FromBytePatches(buffers, tiles, block.steps, to);
   for (int64_t tap = 0; tap < block.taps.size() / kWinogradTaps; ++tap) {
-    Transform(Part::kPatch, patched_, input, tiles, block.taps.begin / kWinogradTaps + tap,
+    Transform(Part::kPatch, patched_, buffers.source, tiles, block.taps.begin / kWinogradTaps + tap,
               block.steps, to.data + tap * block.steps.size(), to);
   }
 }
@@ -105,7 +138,9 @@ void Tiles::FromTiles(const void* dy, Range tiles, Range channels, const Matrice
 
 bool Tiles::ToTiles(const Matrices& from, Range tiles, Range channels,
                     const Buffers& buffers) const {
-  const auto transform = JAX_MKL_DISPATCH(WinogradLoops, Back)(Part::kTile, side_);
+  const auto transform = IsByte(p_.dtype)
+                             ? JAX_MKL_DISPATCH(WinogradLoops, ToIntegerTile)
+                             : JAX_MKL_DISPATCH(WinogradLoops, Back)(Part::kTile, side_);
   const gemm::Epilogue epilogue = EpilogueOf(p_, buffers);
   const int members = side_ * side_;
   // The last row takes the pixels that lie outside the result.
@@ -113,7 +148,7 @@ bool Tiles::ToTiles(const Matrices& from, Range tiles, Range channels,
   int64_t steps[16], in_result[16], offsets[16], kept[16];
   for (int i = 0; i < members; ++i) steps[i] = i / side_ * tiled_.size[2] + i % side_;
   for (int i = 0; i < members; ++i) in_result[i] = steps[i] * p_.outputs * kStepBytes;
-  const bool plain = epilogue.trivial() && channels.size() % kLineColumns == 0;
+  const bool plain = (p_.integer() || epilogue.trivial()) && channels.size() % kLineColumns == 0;
   bool finite = true;
   ForSquares(tiled_, tiles, 0, [&](int64_t row, int64_t first, const int64_t* pixels) {
     const auto transform_to = [&](const Square& to) {
@@ -132,6 +167,11 @@ bool Tiles::ToTiles(const Matrices& from, Range tiles, Range channels,
       if (inside) kept[count++] = steps[i];
     }
     transform_to({sums, offsets});
+    for (int64_t i = 0; p_.integer() && i < count; ++i) {
+      std::memcpy(static_cast<int32_t*>(epilogue.result) + start + kept[i] * p_.outputs,
+                  sums + i * kWidestWinogradBlock, channels.size() * kStepBytes);
+    }
+    if (p_.integer()) return;
     gemm::Finish(epilogue,
                  {sums, kWidestWinogradBlock, count, channels, start, p_.outputs, kept, ahead});
   });
@@ -140,6 +180,7 @@ bool Tiles::ToTiles(const Matrices& from, Range tiles, Range channels,
 
 void Tiles::FromFilter(const void* filter, const Block& block, const Matrices& to) const {
   const auto transform = JAX_MKL_DISPATCH(WinogradLoops, Forth)(Part::kFilter, side_);
+  const auto from_bytes = JAX_MKL_DISPATCH(WinogradLoops, FromByteFilter);
   alignas(kCacheLineBytes) float room[kWinogradTaps * kLineColumns * kWidestWinogradBlock];
   float* row = to.data;
   for (const Range taps : Pieces(block.taps, kWinogradTaps, kWinogradTaps)) {
@@ -161,9 +202,14 @@ void Tiles::FromFilter(const void* filter, const Block& block, const Matrices& t
       }
       for (int64_t step = 0; step < steps.size(); ++step, row += to.row_stride) {
         for (lookahead.wait -= 1024; lookahead.wait < 0;) lookahead.wait += lookahead.Fetch();
-        transform({Advance(panels.first.data, step * row_bytes), offsets, in_place * 4 * row_bytes,
-                   panels.first.line_stride},
-                  block.columns.size(), row, to.point_stride);
+        const Square from{Advance(panels.first.data, step * row_bytes), offsets,
+                          in_place * 4 * row_bytes, panels.first.line_stride};
+        if (IsByte(p_.dtype)) {
+          from_bytes(from, block.columns.size(),
+                     {row, to.point_stride, block.steps.size() * to.row_stride});
+        } else {
+          transform(from, block.columns.size(), row, to.point_stride);
+        }
       }
     }
   }
@@ -238,7 +284,9 @@ void Tiles::Multiply(const Product& product) const {
                     {at(sums), sums.row_stride * kStepBytes},
                     lookahead,
                     accumulates,
-                    transposes * left_bytes});
+                    transposes * left_bytes,
+                    nullptr,
+                    IsByte(p_.dtype) ? gemm::Arithmetic::kInt16Pairs : gemm::Arithmetic::kFloat});
   }
 }
 

@@ -12,8 +12,6 @@ inline constexpr int64_t kWinogradTaps = 9;
 // The most columns of a block in the forward direction.
 inline constexpr int64_t kWidestWinogradBlock = 64;
 
-inline int64_t TermsOf(const Block& block) { return block.rows() / kWinogradTaps; }
-
 // A matrix for each point. Strides count floats.
 struct Matrices {
   Matrices() = default;
@@ -39,6 +37,11 @@ class Tiles {
 
   int64_t count() const { return p_.batch * p_.axes[0].output * rows_ * columns_; }
   int points() const { return (side_ + 2) * (side_ + 2); }
+  // A term is one float, or a pair of 16-bit integers.
+  int64_t terms_per_step() const { return IsByte(p_.dtype) ? 2 : 1; }
+  int64_t TermsOf(const Block& block) const {
+    return block.rows() / kWinogradTaps * terms_per_step();
+  }
   int64_t SizeOf(const Matrices& matrices) const { return points() * matrices.point_stride; }
   // For the patches of so many tiles.
   Matrices PatchMatrices(int64_t tiles, const Block& block) const {
@@ -46,7 +49,8 @@ class Tiles {
   }
 
   // These matrices have a row for each tile. The last gives whether all sums were finite.
-  void FromPatches(const void* input, Range tiles, const Block& block, const Matrices& to) const;
+  void FromPatches(const Buffers& buffers, Range tiles, const Block& block,
+                   const Matrices& to) const;
   void FromTiles(const void* dy, Range tiles, Range channels, const Matrices& to) const;
   bool ToTiles(const Matrices& from, Range tiles, Range channels, const Buffers& buffers) const;
   // And these have a row for each term.
@@ -90,6 +94,7 @@ class Tiles {
   void ForSquares(const Image& image, Range tiles, int64_t depth_tap, const Body& body) const;
   void Transform(Part part, const Image& image, const void* array, Range tiles, int64_t depth_tap,
                  Range channels, float* to, const Matrices& strides) const;
+  void FromBytePatches(const Buffers& buffers, Range tiles, Range steps, const Matrices& to) const;
 
   Problem p_;
   int side_;

@@ -21,8 +21,8 @@ from jax_mkl.sweep.experiment import BOTH_OWNERS, Case, Expected, Experiment
 from jax_mkl.sweep.oracles.conv import Convolution
 
 _BYTES = ("int8", "uint8")
-# Any bytes, the least and the greatest alone, or the same one throughout.
-VALUES = ("any", "ends", "constant")
+# Any bytes, the least and the greatest alone, the largest in size, or the greatest.
+VALUES = ("any", "ends", "largest", "greatest")
 
 
 def draw(random: np.random.Generator, scale: float) -> Case:
@@ -46,12 +46,9 @@ def draw(random: np.random.Generator, scale: float) -> Case:
 def _bytes(random: np.random.Generator, shape: Any, dtype: Any, values: str) -> np.ndarray:
     if values == "any":
         return draws.any_bits(random, shape, dtype)
-    ends = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
-    return (
-        random.choice(ends, shape)
-        if values == "ends"
-        else np.full(shape, max(ends, key=lambda end: abs(int(end))))
-    )
+    least, greatest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    choices = {"ends": [least, greatest], "largest": [least or greatest], "greatest": [greatest]}
+    return random.choice(np.array(choices[values], dtype), shape)
 
 
 def _with_bounded_pairs(w: np.ndarray) -> np.ndarray:

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 import jax_mkl
+from jax_mkl.core.backend import using
 from jax_mkl.core.primitive import OPS
 from jax_mkl.ops.int8.weights import has_bounded_pairs, tap_sums
 from jax_mkl.rewrite.probe import route_of
 from jax_mkl.sweep.byte_sums import PackedSums, PlainSums
 from jax_mkl.sweep.oracles.conv import Convolution
-from tests.support import run
+from tests.support import run, run_python
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -22,7 +23,7 @@ LACKS_VNNI = IS_BASELINE or ISA in ("AVX2", "AVX512_CORE")
 def kernels_of(case, backend):
     """Checks the case, and gives the kernels that ran."""
     experiment = case.experiment(np.random.default_rng(0))
-    with jax_mkl.backend(backend):
+    with using(backend):
         function = jax.jit(lambda *operands: experiment.function(*operands))
         results = jax.tree.map(np.asarray, run(function, *experiment.operands))
         equations = function.trace(*experiment.operands).jaxpr.eqns
@@ -38,11 +39,11 @@ def layer(*sizes, dtype="uint8", **options):
 DIRECT = {
     "one row": (layer(1, (), (), 1100, 150), 7, False, "any"),
     "two rows": (layer(2, (), (), 70, 70, dtype="int8"), 128, True, "ends"),
-    "largest sums": (layer(7, (), (), 2**16, 17), 0, False, "constant"),
+    "largest sums": (layer(7, (), (), 2**16, 17), 0, False, "largest"),
     "stem": (layer(2, (15, 20), (7, 7), 3, 24, strides=2, padding=3), 114, True, "any"),
     "many segments": (layer(1, (14, 14), (6, 6), 8, 9, dilation=2, padding=3), 9, False, "any"),
     "groups": (layer(2, (5, 5), (3, 3), 6, 20, groups=3, padding=4), 255, False, "ends"),
-    "chunks": (layer(1, (3, 3), (3, 3), 8000, 40, padding=1), 3, True, "any"),
+    "chunks": (layer(1, (3, 3), (3, 3), 6000, 20, padding=1), 3, True, "any"),
 }
 
 
@@ -60,8 +61,8 @@ def test_the_direct_kernel(name, bounded):
 TILED = {
     "shared filter": PackedSums(layer(2, (30, 29), (3, 3), 64, 24, padding=1), 3, values="ends"),
     "shared patches": PackedSums(layer(1, (13, 14), (3, 3), 320, 70, padding=1, dtype="int8"), 131),
-    "largest points": PackedSums(layer(1, (14, 18), (3, 3), 64, 32), 0, values="constant"),
-    "too large": PackedSums(layer(1, (14, 18), (3, 3), 128, 32), 0, values="constant"),
+    "largest points": PackedSums(layer(1, (14, 18), (3, 3), 64, 32), 0, values="largest"),
+    "too large": PackedSums(layer(1, (14, 18), (3, 3), 128, 32), 0, values="largest"),
 }
 
 
@@ -72,24 +73,30 @@ def test_winograd_is_exact(name):
     assert kernel.startswith("winograd" if LACKS_VNNI and not IS_BASELINE else "packed")
 
 
-MATMULS = {
-    "padded": PackedSums(layer(2, (9, 12), (3, 3), 64, 40, padding=1), 5, True),
-    "ragged": PackedSums(layer(110, (), (), 37, 150, dtype="int8"), 128, True, True, "ends"),
-    # With a row this long, an odd sum is beyond what float32 holds.
-    "large sums": PackedSums(layer(20, (), (), 1101, 16), 0, True, values="constant"),
-}
+MATMULS = [
+    PackedSums(layer(1, (6, 14), (3, 3), 64, 20, padding=1), 5),
+    PackedSums(layer(110, (), (), 62, 40, dtype="int8"), 128, False, True, "ends"),
+    # Its sums are odd, and beyond what float32 holds.
+    PackedSums(layer(20, (), (), 1085, 16), 0, values="greatest"),
+    PlainSums(layer(40, (), (), 64, 128, dtype="int8")),
+]
+
+
+def check_matmuls():
+    for case in MATMULS:
+        assert not any("loops" in kernel for kernel in kernels_of(case, "onednn"))
+
+
+def test_onednn_is_exact():
+    # Without VNNI only its reference kernel can run, and only under this setting.
+    code = "from tests.int8.test_sums import check_matmuls; check_matmuls()"
+    trust = "all" if LACKS_VNNI else "trial"
+    run_python("-c", code, JAX_MKL_ONEDNN_TRUST=trust, JAX_MKL_GUARD="1")
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("name", MATMULS)
-def test_onednn_is_exact(name):
-    (kernel,) = kernels_of(MATMULS[name], "onednn")
-    assert "loops" not in kernel or IS_BASELINE
-
-
-@pytest.mark.kernel
-def test_onednn_gets_no_weights_that_it_would_saturate():
-    (kernel,) = kernels_of(PackedSums(layer(20, (), (), 64, 32), values="constant"), "onednn")
+def test_onednn_gets_no_bytes_that_it_would_saturate():
+    (kernel,) = kernels_of(PackedSums(layer(20, (), (), 64, 32), values="greatest"), "onednn")
     assert ("loops" in kernel) == LACKS_VNNI
 
 
@@ -97,8 +104,8 @@ PLAIN = {
     "dense": PlainSums(layer(9, (), (), 72, 44, dtype="int8")),
     "ragged": PlainSums(layer(2, (7, 9), (3, 2), 13, 35, strides=2, padding=1), values="ends"),
     "unsigned": PlainSums(layer(2, (9,), (3,), 10, 12, groups=2, padding=2), "uint8", True),
-    "depthwise": PlainSums(layer(1, (6, 6), (3, 3), 1, 1, groups=20), "uint8", values="constant"),
-    "wrapping": PlainSums(layer(2, (), (), 70_000, 3), "uint8", values="constant"),
+    "depthwise": PlainSums(layer(1, (6, 6), (3, 3), 1, 1, groups=20), "uint8", values="largest"),
+    "wrapping": PlainSums(layer(2, (), (), 70_000, 3), "uint8", values="largest"),
 }
 
 

@@ -37,9 +37,7 @@ class Direct : public Kernel {
 
   // Sums all the chunks of one block of columns.
   void RunColumns(Task& task, Range pixels, int64_t columns) const;
-  // Makes a block ready for the stretches that pass it.
-  virtual Panels Hold(Task& task, int64_t index) const;
-  // The product of one class of a stretch's pixels with one group of that block.
+  // The product of one class of a stretch's pixels with one group of a block.
   virtual void MultiplyRows(Task&, const gemm::Product& product) const { gemm::Multiply(product); }
   // Takes the finished sums of a stretch of pixels.
   virtual void Finish(Task& task, Range pixels, const Block& block, const float* sums) const;
@@ -53,6 +51,7 @@ class Direct : public Kernel {
   Blocks CutFilter(const gemm::Blocking& blocking, int threads) const;
   double Cycles(const Machine& machine) const;
   Range StretchFrom(int64_t begin, Range pass) const;
+  Panels Hold(Task& task, int64_t index) const;
   void LookAhead(Task& task, Range pass, Range pixels, int64_t index, const Block& block) const;
   void Multiply(Task& task, Range pixels, const Block& block, const Panels& panels,
                 float* sums) const;

@@ -18,6 +18,7 @@ from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.ops.conv.layer import Layer
 from jax_mkl.ops.conv.weights import apply_packed, best_packing
 from jax_mkl.rewrite.graph import Node, Value
+from jax_mkl.serving.integer_layers import in_integers
 from jax_mkl.serving.known import Known, Operation
 from jax_mkl.serving.report import LayerNote, noting
 from jax_mkl.serving.staging import Scope
@@ -84,7 +85,7 @@ class FloatLayers:
     def _emit(self, scope: Scope, node: Node) -> list[jax.Array] | None:
         layer = FrozenLayer.of(node, scope)
         if layer is None:
-            return None
+            return in_integers(node, scope, self.notes)
         dtype = self.dtype_of(layer)
         with noting(self.notes, LayerNote(layer.op, dtype)):
             return [in_floats(layer, scope, dtype)]

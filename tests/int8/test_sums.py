@@ -90,8 +90,7 @@ def check_matmuls():
 def test_onednn_is_exact():
     # Without VNNI only its reference kernel can run, and only under this setting.
     code = "from tests.int8.test_sums import check_matmuls; check_matmuls()"
-    trust = "all" if LACKS_VNNI else "trial"
-    run_python("-c", code, JAX_MKL_ONEDNN_TRUST=trust, JAX_MKL_GUARD="1")
+    run_python("-c", code, JAX_MKL_ONEDNN_TRUST="trial", JAX_MKL_GUARD="1")
 
 
 @pytest.mark.kernel

@@ -111,3 +111,29 @@ def test_explain():
     assert all(row.kernel for row in (convolution, product))
     assert "preferred_element_type=int32" in narrow.reason
     assert "too small" in tiny.reason
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_freeze_packs_the_weights_once(dtype):
+    x, w, matrix = X.view(dtype), W.view(dtype), MATRIX.view(dtype)
+
+    def model(x, row):
+        first = {"dimension_numbers": ("NHWC", "OIHW", "NHWC")}
+        y = conv(x, w.transpose(3, 2, 0, 1).copy(), **first)
+        return y, matmul(row, matrix), matmul(matrix.T.copy() // 2, row.T)
+
+    frozen = jax_mkl.freeze(model, x, ROWS[0, :1])
+    for batch in (1, 2):
+        row = ROWS[0, :batch]
+        wide = row.astype(np.int32)
+        y = PROBLEM.expected(x, w, np.zeros(Y.shape))[0].astype(np.int32)
+        expected = y[:batch], wide @ matrix, (matrix.T // 2) @ wide.T
+        jax.tree.map(
+            partial(np.testing.assert_array_equal, strict=True), frozen(x[:batch], row), expected
+        )
+    assert custom_calls(frozen, x, ROWS[0, :1]).count("quantized_conv") == 3
+    layers = [row for row in frozen.explain().rows if row.layer is not None]
+    assert [(row.op, row.dtype) for row in layers] == [
+        (op, dtype) for op in ("conv", "dense", "dense")
+    ]
+    assert not layers[1].kernel.endswith("_pairs")

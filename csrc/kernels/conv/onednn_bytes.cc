@@ -8,7 +8,6 @@
 #include "kernels/conv/direct.h"
 #include "kernels/conv/onednn_faults.h"
 #include "runtime/onednn.h"
-#include "runtime/settings.h"
 #include "runtime/trial.h"
 #include "runtime/trust.h"
 
@@ -26,14 +25,6 @@ constexpr int64_t kAmxSteps = 16;
 // oneDNN may pass its sums through float32, which holds every integer below this.
 constexpr uint32_t kExactSums = 1 << 24;
 
-// Without VNNI, generated kernels saturate. The reference kernel is exact and very slow, and lets
-// tests reach this file on any machine.
-bool IsWorthRunning(std::string_view implementation) {
-  if (implementation.starts_with("brg")) return ThisMachine().vnni;
-  return implementation.starts_with("ref") &&
-         Setting("JAX_MKL_ONEDNN_TRUST", {"list", "trial", "all"}) == "all";
-}
-
 // The products with a block of one width.
 class ByteMatmul {
  public:
@@ -48,7 +39,7 @@ class ByteMatmul {
       const dnnl::matmul::primitive_desc descriptor(Engine(), {{rows, depth}, u8, ab}, weights,
                                                     {{rows, columns}, s32, ab}, SharedAttributes(),
                                                     true);
-      if (!descriptor || !IsWorthRunning(descriptor.impl_info_str())) return;
+      if (!descriptor) return;
       by_rows_.push_back(
           {descriptor, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST}, "matmul", DType::kU8});
     }
@@ -76,7 +67,10 @@ class ByteMatmul {
     return std::ranges::all_of(by_rows_, [&](const Primitive& matmul) {
       rows += kMatmulRows;
       const Usage& usage = matmul.usage();
-      return MayRun(usage, HasKnownFault(usage, problem), [&] {
+      // Without VNNI, generated kernels saturate and the reference kernel is very slow. Tests can
+      // have that one tried all the same.
+      const bool is_sound = ThisMachine().vnni && usage.implementation.starts_with("brg");
+      return MayRun(usage, !is_sound || HasKnownFault(usage, problem), [&] {
         return TryOnce(usage, {rows, steps_, columns_}, [&] { return tried.GivesOurSums(rows); });
       });
     });

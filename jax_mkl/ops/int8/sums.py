@@ -69,21 +69,36 @@ def _call(transposed: bool, x: Shaped, w: Shaped, geometry: Geometry) -> CustomC
     return CustomCall(target, results, attributes, geometry.instance_axes)
 
 
+def signed(w: jax.Array) -> jax.Array:
+    """Kernels take signed weights, so each ``uint8`` loses 128."""
+    return (w ^ 128).view(np.int8)
+
+
+def unsigned_part(x: jax.Array, channels: int, geometry: Geometry, transposed: bool) -> jax.Array:
+    """What the sums then lack: 128 times the sum of each window."""
+    if geometry.rank == 0 and geometry.groups == 1:
+        return 128 * x.sum(-1, np.int32, keepdims=True)
+    shapes = x.shape, (*x.shape[:-1], geometry.groups)
+    ones = jnp.ones(geometry.filter_shape(*shapes[:: -1 if transposed else 1]), np.int8)
+    op = input_grad if transposed else forward
+    (windows,) = op(x, ones, geometry=geometry, epilogue=Epilogue(), backend="any")
+    return 128 * jnp.repeat(windows, channels // geometry.groups, -1)
+
+
 def _run(transposed: bool, geometry: Geometry, x: jax.Array, w: jax.Array) -> list[jax.Array]:
     if w.dtype == np.int8:
         return _call(transposed, x, w, geometry)(x, w)
-    # Kernels take signed weights. The 128 that each then lacks meets the sum of its window.
-    (y,) = _run(transposed, geometry, x, (w ^ 128).view(np.int8))
-    if geometry.rank == 0 and geometry.groups == 1:
-        return [y + 128 * x.sum(-1, np.int32, keepdims=True)]
-    shapes = x.shape, (*y.shape[:-1], geometry.groups)
-    ones = jnp.ones(geometry.filter_shape(*shapes[:: -1 if transposed else 1]), np.int8)
-    (windows,) = _run(transposed, geometry, x, ones)
-    return [y + 128 * jnp.repeat(windows, y.shape[-1] // geometry.groups, -1)]
+    (y,) = _run(transposed, geometry, x, signed(w))
+    return [y + unsigned_part(x, y.shape[-1], geometry, transposed)]
+
+
+def is_thin(geometry: Geometry, inputs: int, outputs: int) -> bool:
+    """Whether groups with these channels are summed in float32, whose kernel fills its vectors."""
+    is_exact = geometry.window.size * inputs <= _EXACT_PRODUCTS
+    return geometry.groups > 1 and outputs <= BLOCK_OUTPUTS // 2 and is_exact
 
 
 def _thin_route(transposed: bool, x: Shaped, w: Shaped, geometry: Geometry) -> Route | Declined:
-    """Thin groups have a float32 kernel that fills its vectors."""
     exact = replace(geometry, winograd=Winograd.NEVER)
     wide = (jax.ShapeDtypeStruct(array.shape, np.float32) for array in (x, w))
     route = _in_floats(transposed).route(*wide, geometry=exact, epilogue=Epilogue())
@@ -116,7 +131,7 @@ def _route(
     window, groups = geometry.window, geometry.groups
     (y,) = _results(transposed, x, w, geometry=geometry)
     inputs, outputs = (nominal_shape(array)[-1] // groups for array in (x, y))
-    if groups > 1 and outputs <= BLOCK_OUTPUTS // 2 and window.size * inputs <= _EXACT_PRODUCTS:
+    if is_thin(geometry, inputs, outputs):
         return _thin_route(transposed, x, w, geometry)
     if any(abs(side) > LARGEST for pair in window.padding for side in pair):
         return Declined(f"the padding is beyond {LARGEST}")

@@ -6,7 +6,7 @@ from typing import Any
 from jax import lax
 
 from jax_mkl.core.backend import Backend
-from jax_mkl.core.routing import KERNEL_FLOATS, is_ruled_out
+from jax_mkl.core.routing import BYTES, KERNEL_FLOATS, is_ruled_out
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.general import Recognized, channels_last, recognize
 from jax_mkl.ops.conv.geometry import Winograd
@@ -25,7 +25,11 @@ def replace_all(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd)
         is_layer = (
             isinstance(found, Recognized)
             and found.op is not primitives.filter_grad
-            and (rule is not None or _is_frozen(node, backend) or _has_faster_gradient(found, backend))
+            and (
+                rule is not None
+                or _is_frozen(node, backend)
+                or _has_faster_gradient(found, backend)
+            )
         )
         if is_layer and (product := next(filter(None, _products(node, fuses, winograd)), None)):
             replace_layer(graph, node, product, backend, fuses and node.output.is_float)
@@ -35,7 +39,8 @@ def replace_all(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd)
 
 def _is_frozen(node: Node, backend: Backend) -> bool:
     """It is a layer at every size, so that all sizes share its folded weights."""
-    has_kernel = backend == "auto" and node.output.dtype in KERNEL_FLOATS
+    of_bytes = node.inputs[0].dtype in BYTES
+    has_kernel = backend == "auto" and (of_bytes or node.output.dtype in KERNEL_FLOATS)
     return has_kernel and frozen_weights.operand_of(node.eqn) == 1
 
 

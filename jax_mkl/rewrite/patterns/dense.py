@@ -150,7 +150,7 @@ def _before_transpose(w: Value) -> Value | None:
 def replace_all(graph: Graph, backend: Backend, fuses: bool) -> None:
     for node in graph.named("dot_general"):
         if is_of_bytes(node.eqn):
-            if rule := single.ask(node, backend):
+            if rule := single.ask(node, backend, frozen=frozen_weights.operand_of(node.eqn)):
                 single.replace(graph, node, rule)
         elif backend != "xla" and (product := product_of(node)):
             replace_layer(graph, node, product, backend, fuses)

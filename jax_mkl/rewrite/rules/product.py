@@ -26,10 +26,17 @@ def is_of_bytes(operands: Sequence[Any], params: Any) -> bool:
     return is_typed and sums.has_exact_sums(operands[0], operands[1], wanted)
 
 
-def dot_general(lhs: Any, rhs: Any, *, backend: Backend, **params: Any) -> Replacement | Declined:
-    """``rhs`` takes the place of the weights, so that the result needs no transpose."""
+def dot_general(
+    lhs: Any, rhs: Any, *, backend: Backend, frozen: int | None = None, **params: Any
+) -> Replacement | Declined:
+    """``rhs`` takes the place of the weights, so that the result needs no transpose.
+
+    A ``frozen`` operand takes it instead. It is packed once, which is worth a kernel at any size.
+    """
     if not is_of_bytes((lhs, rhs), params):
         return Declined("it is not a product of bytes with sums in int32")
+    if frozen == 0:
+        return _swapped(lhs, rhs, backend, params)
     if reason := _obstacle(lhs, rhs, params):
         return Declined(reason)
     (x_summed, w_summed), (x_batch, w_batch) = params["dimension_numbers"]
@@ -52,8 +59,24 @@ def dot_general(lhs: Any, rhs: Any, *, backend: Backend, **params: Any) -> Repla
         x, w = map(jnp.reshape, map(jnp.transpose, operands, orders), shapes)
         return op(x, w, backend=backend, **options)[0].reshape((*leading, *outputs))
 
+    if frozen == 1 and backend != "xla" and not batch:
+        return Replacement(multiply, op)
     types = list(map(jax.ShapeDtypeStruct, shapes, (lhs.dtype, rhs.dtype)))
     return replace_with(multiply, [Step(op, types, options)], backend)
+
+
+def _swapped(lhs: Any, rhs: Any, backend: Backend, params: Any) -> Replacement | Declined:
+    summed, batch = params["dimension_numbers"]
+    params = {**params, "dimension_numbers": (summed[::-1], batch[::-1])}
+    other = dot_general(rhs, lhs, backend=backend, frozen=1, **params)
+    if isinstance(other, Declined):
+        return other
+    first, count = len(batch[0]), lhs.ndim - len(batch[0]) - len(summed[0])
+
+    def multiply(w: jax.Array, x: jax.Array) -> jax.Array:
+        return jnp.moveaxis(other.function(x, w), range(-count, 0), range(first, first + count))
+
+    return Replacement(multiply, other.op)
 
 
 def _sizes(array: Any, axes: Sequence[int]) -> tuple[Any, ...]:

@@ -39,6 +39,7 @@ from jax_mkl.ops.resize.api import resize
 from jax_mkl.rewrite.accelerate import accelerate
 from jax_mkl.rewrite.enable import disable, enable
 from jax_mkl.rewrite.explain import explain
+from jax_mkl.serving.file.loading import load
 from jax_mkl.serving.freeze import freeze
 from jax_mkl.serving.frozen import Frozen
 
@@ -73,6 +74,7 @@ __all__ = [
     "keep_freed_memory",
     "l2_pool",
     "layer_norm",
+    "load",
     "lstm",
     "max_pool",
     "max_pool_backward",

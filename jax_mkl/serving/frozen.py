@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from jax_mkl.serving.file.saving import Contents, Path, contents_of, parse_path
 from jax_mkl.serving.prepared import Prepared
 from jax_mkl.serving.report import FrozenExplanation
 from jax_mkl.serving.signature import Signature, Static, split_call
@@ -33,6 +34,18 @@ class Frozen:
         """
         signature = split_call(args, kwargs)[0] if args or kwargs else self._example
         return self._program(signature).explain()
+
+    def save(self, path: Path) -> None:
+        """Write one file, which ``jax_mkl.load`` opens without the model's source.
+
+        It holds the program for the example arguments, in whose shapes sizes may be symbolic. If
+        saving fails, an earlier file of that name is left as it was.
+        """
+        name = parse_path("save", path)
+        self._contents().write(name)
+
+    def _contents(self) -> Contents:
+        return contents_of(self._program(self._example), self._example)
 
     def _program(self, signature: Signature) -> Prepared:
         try:

@@ -22,6 +22,10 @@ def images(batch, size=8, channels=32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
+def free(shape, dtype=np.float32, **options):
+    return jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, **options), dtype)
+
+
 def conv(x, w, **options):
     layouts = ("NHWC", "HWIO", "NHWC")
     return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=layouts, **options)

@@ -1,6 +1,5 @@
 """The program for one shape, with the layers in int8 that the workflow has chosen."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -119,7 +118,9 @@ class Int8Layers(FloatLayers):
         layer, store = site.layer, scope.staging.store
         x, residual = _operand(layer.x, scope), _operand(layer.terms[1], scope)
         known = layer.terms[0] and scope.known(layer.terms[0])
-        bias = np.asarray(store.array(known), np.float32) if known else _operand(layer.terms[0], scope)
+        bias = (
+            np.asarray(store.array(known), np.float32) if known else _operand(layer.terms[0], scope)
+        )
 
         def array(operand: Any) -> Any:
             is_shared = isinstance(operand, np.ndarray) and operand.size >= LARGE
@@ -149,7 +150,7 @@ def _result(
     if out is not FLOATS:
         return Coded(y, out, spoiled_among(sources, axes))
     # A kernel passes the NaNs of its float operands on to a float result by itself.
-    if (coded := [each for each in sources if isinstance(each, Coded)]) and not os.environ.get("NONAN"):
+    if coded := [each for each in sources if isinstance(each, Coded)]:
         y = with_nans(y, spoiled_among(coded, axes))
     return y.astype(value.dtype)
 

@@ -1,7 +1,6 @@
 """The ops between layers that can work on bytes."""
 
 import math
-import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -62,7 +61,9 @@ def _scalar(value: Value, scope: Scope) -> float | None:
         return value.constant
     known = scope.known(value)
     is_scalar = known is not None and known.aval.size == 1
-    return float(np.asarray(scope.staging.store.array(known)).item()) if known and is_scalar else None
+    return (
+        float(np.asarray(scope.staging.store.array(known)).item()) if known and is_scalar else None
+    )
 
 
 def _code(number: float, coding: Coding) -> np.uint8:
@@ -109,7 +110,7 @@ def _pad(node: Node, scope: Scope) -> Link | None:
 def _clamped(array: jax.Array, clamp: Activation, coding: Coding) -> jax.Array:
     """A ReLU is usually nothing to do, since the least byte stands for 0."""
     low, high = _code(clamp.low, coding), _code(clamp.high, coding)
-    return array if (low, high) == (0, 255) else jnp.clip(array, low, high)
+    return array if low == 0 and high == 255 else jnp.clip(array, low, high)
 
 
 def _reach_of_clamp(clamp: Activation, ranges: Iterable[Range]) -> Range:
@@ -135,7 +136,10 @@ def _bound(node: Node, scope: Scope) -> Link | None:
 def _max_pool(node: Node, _: Scope) -> Link | None:
     if node.params["workspace"]:
         return None
-    clamp, untouched = node.params["clamp"], node.params["at"].layout.batch_rank(node.output.aval.ndim)
+    clamp, untouched = (
+        node.params["clamp"],
+        node.params["at"].layout.batch_rank(node.output.aval.ndim),
+    )
     pool = _as_it_is(node, untouched, clamp=Activation()).run
 
     def run(operands: Sequence[Coded], coding: Coding) -> list[jax.Array]:
@@ -198,7 +202,7 @@ def _stock_sum_pool(node: Node, scope: Scope) -> Link | None:
 
 def _global_sum(node: Node, scope: Scope) -> Link | None:
     shape, rank = node.inputs[0].shape, len(node.params["axes"])
-    if sorted(node.params["axes"]) != list(range(len(shape)))[-rank - 1 : -1] or os.environ.get("NOGLOBAL"):
+    if sorted(node.params["axes"]) != list(range(len(shape)))[-rank - 1 : -1]:
         return None
     window = Window(shape[-rank - 1 : -1], (1,) * rank, (1,) * rank, ((0, 0),) * rank)
     nodes, divisor = _with_division(node, scope)

@@ -47,7 +47,7 @@ def find_regions(
     # A region's range is that of the values which leave it. It may clip the others, as a ReLU does.
     leaving = defaultdict(list)
     for value, reach in ranges.items():
-        if not value.users or any(u in layers or links[u].computes for u in value.users if u in layers or u in links):
+        if not value.users or any(u not in links or links[u].computes for u in value.users):
             leaving[region_of[value]].append(reach)
     by_region = {region: Range.union(leaving[region]).coding() for region in in_bytes}
     codings = {v: by_region[region] for v, region in region_of.items() if region in in_bytes}

@@ -1,6 +1,5 @@
 """Rounding weights to bytes. It is NumPy's work, since XLA would compile it for each shape."""
 
-import os
 import numpy as np
 
 # If a pair sums to at most this, it is within `PAIR_BOUND` whichever way each weight is rounded.
@@ -71,9 +70,9 @@ def _balanced(units: np.ndarray, knows_means: bool) -> np.ndarray:
     a whole output, since the inputs after a ReLU share a positive mean.
     """
     codes = np.rint(units)
-    if len(units) > 2 and not os.environ.get("NOTAPS"):
+    if len(units) > 2:
         _balance_windows(units, codes)
-    elif not knows_means and units.shape[1] >= 32 and not os.environ.get("NOMEAN"):
+    elif not knows_means and units.shape[1] >= 32:
         offsets = np.zeros(units.shape[-1], np.float32)
         for _ in range(2):
             offsets = np.clip(offsets + (units - codes).mean((0, 1)), -0.25, 0.25)

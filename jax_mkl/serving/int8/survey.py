@@ -60,7 +60,7 @@ class Survey:
 
     def places(self) -> dict[int, str]:
         """The ``where`` of each layer's row in ``explain``."""
-        rows = self._model.explained(self._staged, self._signature, self._notes)
+        rows = self._model.explained(self._staged, self._signature, self._notes).rows
         return {row.layer: row.where for row in rows if row.layer is not None}
 
     def run(self, arrays: Sequence[Any], watch: Callable[[Seen], None]) -> None:

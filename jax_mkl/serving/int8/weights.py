@@ -1,6 +1,5 @@
 """One filter in int8, as every shape's program reads it."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -19,8 +18,7 @@ from jax_mkl.serving.int8.sites import Use
 from jax_mkl.serving.int8.statistics import Channels
 from jax_mkl.serving.known import Known, Store
 
-# No channel is evened out by more than this, since the calibration may not have excited it.
-_WIDEST_SPREAD = float(os.environ.get("SPREAD", 2**8))
+_WIDEST_SPREAD = 2**10
 
 _pack = jax.jit(Packing.pack, static_argnums=0)
 
@@ -50,7 +48,7 @@ def quantise(
     spread = np.float32(1) if factors is None else _for_each_weight(factors, count, shape[-1])
     codes, scales = rounded(w if factors is None else w / spread, not is_depthwise, bool(seen))
     corrections = {}
-    if seen and not os.environ.get("NOBIAS"):
+    if seen:
         errors = w.sum(0) - codes.sum(0, np.float32) * scales * spread
         for use, channels in seen.items():
             means = channels.means.astype(np.float32).reshape(count, -1)
@@ -75,12 +73,13 @@ def _evening_factors(w: np.ndarray, count: int, inputs: Channels) -> np.ndarray:
     sizes /= np.maximum(sizes.max(0), np.finfo(np.float32).tiny)
     weights = sizes.reshape(len(sizes), count, -1).max(-1).T.ravel()
     peaks = np.maximum(-inputs.lows, inputs.highs)
+    # A quiet channel is not made louder, since other data may excite it.
+    peaks = np.maximum(peaks, np.median(peaks[peaks > 0]))
     weights, peaks = (
         np.maximum(each / each.max(), 1 / _WIDEST_SPREAD) if each.any() else np.ones_like(each)
         for each in (weights, peaks)
     )
-    alpha = float(os.environ.get("ALPHA", 0.5))
-    factors: np.ndarray = weights ** (1 - alpha) / peaks**alpha
+    factors: np.ndarray = np.sqrt(weights / peaks)
     return factors / factors.max()
 
 

@@ -1,15 +1,12 @@
 """From a model in floating point to its layers in int8."""
 
 import math
-import os
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_mkl.core.routing import KERNEL_FLOATS
@@ -31,7 +28,7 @@ from jax_mkl.serving.signature import Signature
 
 # Where one scale would give an input a larger relative error, its channels are evened out and its
 # scales found at each call. A convolution pays more for that, and its window averages the error.
-_MOST_NOISE = {"dense": float(os.environ.get("DN", 0.015)), "conv": float(os.environ.get("CN", 0.15))}
+_MOST_NOISE = {"dense": 0.015, "conv": 0.15}
 
 
 def quantised(
@@ -60,7 +57,6 @@ def quantised(
         for key, layer in layers.items()
         if any(_MOST_NOISE[layer.op] < each.noise < math.inf for each in seen[key].values())
     }
-    if os.environ.get("SHOW"): print([round(c.noise, 3) for c in statistics.inputs.values()])
     while slower := _slower(survey, reasons, statistics, uneven):
         reasons |= slower
     filters = {
@@ -85,9 +81,8 @@ def _ruled_out(survey: Survey, store: Store, kept: Container[int]) -> dict[Filte
             reasons[site.filter] = reason
         elif not np.isfinite(np.asarray(store.array(site.layer.weights), np.float32)).all():
             raise ValueError(
-                f"freeze: the weights of layer {number} hold NaN or an infinity, which int8 cannot. "
-                "A norm may have been folded into them. If they should, name that layer in "
-                "keep_float"
+                f"freeze: the weights of layer {number}, with any norm that is folded into them, "
+                "hold NaN or an infinity. If they should, name that layer in keep_float"
             )
     return reasons
 
@@ -121,16 +116,17 @@ def _measure(found: Quantisation, store: Store, errors: dict[Use, float], seen: 
     """The layer's own error: it is given what it would get in the float model."""
     if seen.site.filter not in found.filters:
         return
-    x, bias, residual, exact = (
+    x, bias, residual = (
         None if array is None else np.asarray(array, np.float32)
-        for array in (seen.x, seen.bias, seen.residual, seen.y)
+        for array in (seen.x, seen.bias, seen.residual)
     )
 
     def array(operand: Any) -> Any:
         return store.array(operand) if isinstance(operand, Known) else operand
 
     y = np.asarray(found.apply(seen.site, (x, bias, residual), FLOATS, array), np.float64)
+    exact = np.asarray(seen.y, np.float64)
     with np.errstate(all="ignore"):
-        error = np.linalg.norm(y - exact) / np.linalg.norm(np.asarray(exact, np.float64))
+        error = np.linalg.norm(y - exact) / np.linalg.norm(exact)
     if np.isfinite(error):
         errors[seen.site.use] = float(error)

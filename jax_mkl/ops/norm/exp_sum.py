@@ -20,6 +20,7 @@ from jax_mkl.ops.norm import thresholds
 from jax_mkl.ops.norm.rows import Rows
 
 _SHORTEST_ROW = 16
+_FEWEST_ELEMENTS = 8192
 
 
 def _sums(x: jax.Array, shift: jax.Array) -> list[jax.Array]:
@@ -51,7 +52,7 @@ def _route(target: str, results: Any, *operands: Shaped) -> Route | Declined:
     if refusal := dtype_refusal(x, [np.dtype(np.float32)]):
         return refusal
     call = CustomCall(target, results(*operands), {}, _batch_axes(x))
-    objection = thresholds.row_objection(x, Rows((-1,)), _SHORTEST_ROW)
+    objection = thresholds.row_objection(x, Rows((-1,)), _SHORTEST_ROW, _FEWEST_ELEMENTS)
     return Route(call, call.kernel(*operands), objection)
 
 

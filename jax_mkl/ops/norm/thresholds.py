@@ -5,7 +5,8 @@ from jax_mkl.core.custom_call import Shaped
 from jax_mkl.core.routing import element_count, size_objection
 from jax_mkl.ops.norm.rows import Rows
 
-_FEWEST_IN_ROWS = 8192
+# XLA needs several steps for a norm or a softmax, and wins only by compiling a tiny loop whole.
+_FEWEST_IN_ROWS = 256
 _FEWEST_IN_CHANNELS = 16384
 FEWEST_PER_CHANNEL = 16
 _SHORTEST_RUN = 16
@@ -23,7 +24,9 @@ def channel_objection(x: Shaped, runs: int, length: int) -> str | None:
     return size_objection(x, _FEWEST_IN_CHANNELS)
 
 
-def row_objection(x: Shaped, rows: Rows, shortest: int = 4) -> str | None:
+def row_objection(
+    x: Shaped, rows: Rows, shortest: int = 4, fewest: int = _FEWEST_IN_ROWS
+) -> str | None:
     if not rows.are_contiguous:
         return "the kernel needs the normalised axes last, which would take two transposes"
     length = rows.nominal_length(x)
@@ -31,4 +34,4 @@ def row_objection(x: Shaped, rows: Rows, shortest: int = 4) -> str | None:
         return f"rows of {length} do not fill a vector"
     if length >= _LONG_ROW and element_count(x) < 2 * native.threads_per_call() * length:
         return "the kernel gives each thread whole rows, and there are too few"
-    return size_objection(x, _FEWEST_IN_ROWS)
+    return size_objection(x, fewest)

@@ -15,7 +15,16 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.suite import ANOTHER_BUILD, XLA, Measurement, Peer, Results, Row, load_suite
+from benchmarks.suite import (
+    ANOTHER_BUILD,
+    SCRATCH_VARIABLE,
+    XLA,
+    Measurement,
+    Peer,
+    Results,
+    Row,
+    load_suite,
+)
 from benchmarks.worker import installation
 
 ALLOCATORS = {
@@ -92,7 +101,7 @@ def _rank_as_reference(peer: Peer) -> tuple[bool, ...]:
 
 
 def _environment(peer: Peer, allocator: str, isa: str, folder: Path) -> dict[str, str]:
-    common = _CPU_ONLY | _NO_STORED_PROGRAMS
+    common = _CPU_ONLY | _NO_STORED_PROGRAMS | {SCRATCH_VARIABLE: str(folder)}
     layers = (os.environ, common, ALLOCATORS[allocator], ISAS[isa], peer.environment)
     environment = {name: value for layer in layers for name, value in layer.items()}
     if flags := [layer["XLA_FLAGS"] for layer in layers if "XLA_FLAGS" in layer]:

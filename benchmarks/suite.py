@@ -32,6 +32,8 @@ class Peer:
 
 
 ANOTHER_BUILD = "against"  # the name of the peer that --against adds
+# Names a folder that the harness deletes. A peer's process is killed, so it cannot tidy up itself.
+SCRATCH_VARIABLE = "BENCHMARKS_SCRATCH"
 _ONEDNN_FLAGS = "--xla_cpu_use_onednn=true --xla_cpu_experimental_onednn_custom_call=true"
 
 JAX_MKL = Peer("jax_mkl", "jax_mkl", "jax_mkl", "jax_mkl")

@@ -3,7 +3,7 @@
 `make bench-accuracy` installs what it needs. It downloads 540 MB from the Hugging Face Hub.
 ONNX Runtime runs under `--peer-python`. Its outputs and stock JAX's are kept in
 `build/benchmarks/cache`, or in the folder that `BENCHMARKS_CACHE` names, so a second run computes
-only `freeze`'s.
+only `freeze`'s. Empty that folder after upgrading ONNX Runtime.
 
 Every engine answers one input at a time. No input comes from a photograph or a sentence of the
 calibration data. To try other options:

@@ -3,8 +3,8 @@
 Each time is taken in a new process, after its imports, with the file in the system's cache.
 """
 
-import atexit
 import importlib
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.process import in_new_process, memory_bytes, reset_peak_memory
-from benchmarks.suite import Results, Suite, Task
+from benchmarks.suite import SCRATCH_VARIABLE, Results, Suite, Task
 from benchmarks.suites._served import engines, in_onnx
 from benchmarks.suites._served.engines import Predict
 from benchmarks.suites._served.models import MINILM, RESNET50, VIT, Inputs, Model, channels_first
@@ -74,9 +74,7 @@ def _task(*arguments: Any, **fields: Any) -> Task:
 
 class Start(Request):
     def jax_mkl(self) -> list[Task]:
-        folder = tempfile.TemporaryDirectory()
-        atexit.register(folder.cleanup)
-        path = Path(folder.name, "frozen")
+        path = Path(tempfile.mkdtemp(dir=os.environ[SCRATCH_VARIABLE]), "frozen")
         figures = in_new_process(_freeze_and_save, self.model, self.inputs(), path)
         return [_task("jax_mkl", _load, (path,), self.inputs(), detail="load", figures=figures)]
 

@@ -18,6 +18,8 @@ from jax_mkl.ops.conv import primitives as conv
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.fused import Stage, Stages, fused_conv
 from jax_mkl.ops.conv.geometry import Geometry
+from jax_mkl.ops.int8.groups import arranged
+from jax_mkl.ops.int8.primitive import quantized_conv
 from jax_mkl.ops.layout.concatenate import concatenate
 from jax_mkl.ops.norm import channel_passes as passes
 from jax_mkl.ops.norm.exp_sum import exp_sum
@@ -109,6 +111,20 @@ def inference(x):
         jax_mkl.quantized_conv(q, jax_mkl.pack_weights(qw, shape), fixed(32), **scales),
         jax_mkl.quantized_conv(q, qw, strides=2, out_scale=1 / 8, **scales),
     ]
+
+
+def rounding_layers(x):
+    """Layers of bytes that take floats, with packed weights and with a depthwise layer's."""
+    window, ones = Window((3, 3), (1, 1), (1, 1), ((1, 1),) * 2), np.ones(16, np.float32)
+    terms = [fixed(16), ones / 512, *[np.float32(1 / 64), np.int32(120)] * 3]
+
+    def layer(groups, finds_ranges):
+        w = jax_mkl.quantize(fixed(3, 3, 16 // groups, 16), 1 / 100)
+        w, geometry = arranged(w, Geometry(window, IMAGE[:2], groups))
+        options = {"geometry": geometry, "epilogue": Epilogue(True, True), "dtype": x.dtype}
+        return quantized_conv(x, w, *terms, ones / 2, x, finds_ranges=finds_ranges, **options)
+
+    return [*layer(1, True), *layer(16, False)]
 
 
 def smooth_layer(x):
@@ -233,6 +249,7 @@ FUNCTIONS = {
         recurrent,
         attention,
         packed_recurrence,
+        rounding_layers,
     )
 }
 

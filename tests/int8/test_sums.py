@@ -10,6 +10,7 @@ from jax_mkl.core.primitive import OPS
 from jax_mkl.ops.int8.weights import has_bounded_pairs, tap_sums
 from jax_mkl.rewrite.probe import route_of
 from jax_mkl.sweep.byte_sums import PackedSums, PlainSums
+from jax_mkl.sweep.int8 import QuantizedLayer
 from jax_mkl.sweep.oracles.conv import Convolution
 from tests.support import run, run_python
 
@@ -64,6 +65,10 @@ TILED = {
     "largest points": PackedSums(layer(1, (14, 18), (3, 3), 64, 32), 0, values="largest"),
     "too large": PackedSums(layer(1, (14, 18), (3, 3), 128, 32), 0, values="largest"),
 }
+TILED |= {
+    source: QuantizedLayer(Convolution(3, (10, 11), (3, 3), 64, 40, padding=1), source, *ending)
+    for source, *ending in [("found", "float32"), ("int8", "uint8", "int8", "relu")]
+}
 
 
 @pytest.mark.kernel
@@ -104,6 +109,7 @@ PLAIN = {
     "ragged": PlainSums(layer(2, (7, 9), (3, 2), 13, 35, strides=2, padding=1), values="ends"),
     "unsigned": PlainSums(layer(2, (9,), (3,), 10, 12, groups=2, padding=2), "uint8", True),
     "depthwise": PlainSums(layer(1, (6, 6), (3, 3), 1, 1, groups=20), "uint8", values="largest"),
+    "one channel": PlainSums(layer(2, (9, 9), (3, 3), 1, 1, padding=1, dtype="int8")),
     "wrapping": PlainSums(layer(2, (), (), 70_000, 3), "uint8", values="largest"),
 }
 

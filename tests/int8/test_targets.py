@@ -66,3 +66,32 @@ def test_wrong_buffers(name):
 def test_wrong_attributes(wrong, message):
     with pytest.raises((RuntimeError, ValueError), match=message):
         call("packed_conv", VALID["packed_conv"][0], **wrong)
+
+
+SUMS = ((2, 4, 20), "i4")
+PACKED = VALID["quantized_conv"][0][:-2]
+PLAIN = {"groups": 1, "filter_first": 0, "method": 0, "bias": 0, "residual": 0}
+PLAIN_BYTES = [PACKED[0], ((3, 5, 20), "i1")]
+
+
+@pytest.mark.parametrize(
+    ("target", "arrays", "attributes", "message"),
+    [
+        ("quantized_conv", [*PACKED, BYTES], {"tap_sums": 1}, "expected 11 operands"),
+        ("quantized_conv", [*PACKED, ((2, 20), "i4"), BYTES], {"tap_sums": 1}, "sums of the"),
+        ("quantized_conv", [*PACKED, ((3, 20), "i1"), BYTES], {"tap_sums": 1}, "sums of the"),
+        ("quantized_conv", [*PACKED, BYTES], {"bounded_pairs": 2}, "bounded_pairs must be"),
+        ("quantized_conv", [*PACKED, SUMS, SUMS], {}, "takes no residual"),
+        ("conv", [*PLAIN_BYTES, BYTES], PLAIN, "give int32"),
+        ("conv", [*PLAIN_BYTES, CHANNELS, SUMS], PLAIN | {"bias": 1}, "no epilogue"),
+        (
+            "conv_input_grad",
+            [((2, 2, 20), "u1"), PLAIN_BYTES[1], ((2, 68, 5), "i4")],
+            PLAIN | {"strides": [65]},
+            "strides up to 64",
+        ),
+    ],
+)
+def test_wrong_calls_for_sums(target, arrays, attributes, message):
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        call(target, arrays, **attributes)

@@ -18,8 +18,9 @@ from jax_mkl.ops.conv import primitives as conv
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.fused import Stage, Stages, fused_conv
 from jax_mkl.ops.conv.geometry import Geometry
+from jax_mkl.ops.int8 import sums
 from jax_mkl.ops.int8.groups import arranged
-from jax_mkl.ops.int8.primitive import quantized_conv
+from jax_mkl.ops.int8.primitive import Terms, quantized_conv
 from jax_mkl.ops.layout.concatenate import concatenate
 from jax_mkl.ops.norm import channel_passes as passes
 from jax_mkl.ops.norm.exp_sum import exp_sum
@@ -125,6 +126,25 @@ def rounding_layers(x):
         return quantized_conv(x, w, *terms, ones / 2, x, finds_ranges=finds_ranges, **options)
 
     return [*layer(1, True), *layer(16, False)]
+
+
+def byte_sums(x):
+    q, w = (x * 64).astype(np.int8), (fixed(3, 3, 16, 32) * 64).astype(np.int8)
+    layer = Geometry(Window((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1))), IMAGE[:2])
+    plain = {"geometry": layer, "epilogue": Epilogue()}
+    row, one, zero = np.ones(32, np.float32), np.float32(1), np.int32(0)
+    (packed_sums,) = quantized_conv(
+        q,
+        jax_mkl.pack_weights(w, (1, *IMAGE)).data,
+        *Terms(row, row, one, np.int32(3), one, zero, one, zero),
+        w.sum(2, np.int32).reshape(9, 32),
+        geometry=layer,
+        epilogue=Epilogue(bias=True),
+        dtype=np.dtype(np.int32),
+        bounded_pairs=True,
+        has_tap_sums=True,
+    )
+    return [packed_sums, *sums.forward(q, w, **plain), *sums.input_grad(q, w[..., :16], **plain)]
 
 
 def smooth_layer(x):
@@ -250,6 +270,7 @@ FUNCTIONS = {
         attention,
         packed_recurrence,
         rounding_layers,
+        byte_sums,
     )
 }
 

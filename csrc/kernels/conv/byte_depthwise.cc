@@ -156,7 +156,7 @@ class ByteDepthwise final : public Kernel {
 
 Planned PlanByteDepthwise(const Problem& p, const Machine& machine, int threads) {
   if (!IsByte(p.dtype) || p.packed || p.inputs != 1 || p.outputs != 1) return nullptr;
-  if (!p.forward() || p.filter_first) return nullptr;
+  if (!p.forward() || p.filter_first || p.integer()) return nullptr;
   return std::make_unique<ByteDepthwise>(p, machine, threads);
 }
 

@@ -64,7 +64,8 @@ struct Product {
   int64_t transposed_step = 0;
   const void* addend = nullptr;                // A row that is added to every row of C.
   Arithmetic arithmetic = Arithmetic::kFloat;  // Pairs need a transposed A, and bytes a plain one.
-  const Ending* ending = nullptr;              // Needs a plain A.
+  bool by_panels = false;          // Whether all rows pass one panel of B before the next is read.
+  const Ending* ending = nullptr;  // Needs a plain A.
 };
 
 template <Isa>

@@ -250,11 +250,14 @@ void MultiplyTiles(const Product& product) {
   const int panels = (vectors - start + kMostVectors - 1) / kMostVectors;
   const int width = (vectors - start + panels - 1) / panels;
   const int most = MostRows(kIsa, width, kTransposed);
-  for (int64_t row = 0, rows; row < product.rows; row += rows) {
-    rows = NextRows(product.rows - row, most);
-    for (int first = start; first < vectors; first += width) {
-      const int count = std::min(width, vectors - first);
-      kMicrokernels[(rows - 1) * kMostVectors + count - 1](product, row, first * kLanes);
+  for (int end; start < vectors; start = end) {
+    end = product.by_panels ? std::min(start + width, vectors) : vectors;
+    for (int64_t row = 0, rows; row < product.rows; row += rows) {
+      rows = NextRows(product.rows - row, most);
+      for (int first = start; first < end; first += width) {
+        const int count = std::min(width, vectors - first);
+        kMicrokernels[(rows - 1) * kMostVectors + count - 1](product, row, first * kLanes);
+      }
     }
   }
 }

@@ -72,6 +72,9 @@ Direct::Direct(const Problem& given, const Machine& machine, int threads, int64_
   stretch_ = RoundUp(std::min(std::max({fitting, 12 * classes, fewest_pixels}), kPassPixels),
                      kRowMultiple);
   stride_ = in_result_ ? p_.output_channels() : gemm::SkewedStride(columns);
+  // With so few pixels, waiting for a whole first block would take much of the time.
+  by_panels_ = p_.packed && IsFloat(p_.dtype) && !packs_ && p_.pointwise() &&
+               p_.pixels() <= std::min(stretch_, kFewestToPack);
   // A small input stays in the cache from one block to the next.
   fetches_source_ = !streams_filter_ || !p_.packed || p_.input_size() > blocking.block_size;
 
@@ -128,8 +131,8 @@ void Direct::Run(const Threads& threads, const Buffers& buffers, std::byte* scra
   std::vector<int64_t> held(threads.count(), -1);
   ForPieces(threads, [&](const gemm::Schedule::Piece& piece, int worker) {
     const Range channels = blocks_[piece.block * blocks_.chunks()].Outputs(p_);
-    Task task{prepared, scratch, worker, held[worker],
-              BeginTally(buffers, piece, piece.range.begin, channels)};
+    Task task(prepared, scratch, worker, held[worker]);
+    task.tally = BeginTally(buffers, piece, piece.range.begin, channels);
     RunColumns(task, piece.range, piece.block);
     if (task.tally) task.tally->End();
   });
@@ -137,7 +140,8 @@ void Direct::Run(const Threads& threads, const Buffers& buffers, std::byte* scra
 
 void Direct::RunPart(const Buffers& buffers, Range pixels, Cached cached, std::byte* scratch,
                      int64_t& held) const {
-  Task task{buffers, scratch, 0, held, nullptr, cached};
+  Task task(buffers, scratch, 0, held);
+  task.cached = cached;
   for (int64_t columns = 0; columns < blocks_.count() / blocks_.chunks(); ++columns) {
     RunColumns(task, pixels, columns);
   }
@@ -202,16 +206,33 @@ void Direct::LookAhead(Task& task, Range pass, Range pixels, int64_t index,
   };
   if (task.cached != Cached::kResult) fetch(task.buffers.result, p_.result_dtype, in_result_);
   fetch(task.buffers.residual, p_.residual_dtype, ends_in_tile_);
-  if (streams_filter_ && has_next && (!p_.packed || p_.pixels() > kTooFewToFetch)) {
-    // Each stretch fetches its share of the next block.
-    Block share = blocks_[index + 1];
-    const auto step_at = [&, steps = share.steps](int64_t pixel) {
-      return steps.begin + steps.size() * (pixel - pass.begin) / pass.size();
-    };
-    share.steps = {step_at(pixels.begin), step_at(pixels.end)};
-    if (share.steps.size() > 0) Fetch(ViewOf(p_, task.buffers.factor, share), task.lookahead);
+  if (streams_filter_ && (!p_.packed || p_.pixels() > kTooFewToFetch)) {
+    FetchFilter(task, pass, pixels, index, block);
   }
   if (task.tally && block.ends(p_)) task.tally->Fetch(pixels, task.lookahead);
+}
+
+void Direct::FetchFilter(Task& task, Range pass, Range pixels, int64_t index,
+                         const Block& block) const {
+  const auto fetch = [&](const Block& part) {
+    if (part.rows() > 0 && part.columns.size() > 0)
+      Fetch(ViewOf(p_, task.buffers.factor, part), task.lookahead);
+  };
+  const int64_t lead = std::max(gemm::Blocking(ThisMachine()).panel_width, kLineColumns);
+  if (by_panels_)
+    fetch({block.groups, {block.columns.begin + lead, block.columns.end}, block.taps, block.steps});
+  if (index + 1 == blocks_.count()) return;
+  Block next = blocks_[index + 1];
+  if (by_panels_) {
+    next.columns.end = std::min(next.columns.end, next.columns.begin + lead);
+  } else {
+    // Each stretch fetches its share.
+    const auto step_at = [&, steps = next.steps](int64_t pixel) {
+      return steps.begin + steps.size() * (pixel - pass.begin) / pass.size();
+    };
+    next.steps = {step_at(pixels.begin), step_at(pixels.end)};
+  }
+  fetch(next);
 }
 
 void Direct::Multiply(Task& task, Range pixels, const Block& block, const Panels& panels,
@@ -239,6 +260,7 @@ void Direct::Multiply(Task& task, Range pixels, const Block& block, const Panels
           task.lookahead,
           !block.begins()};
       product.arithmetic = arithmetic_;
+      product.by_panels = by_panels_;
       if (ends_in_tile_) product.ending = &ending;
       if (bias) product.addend = Advance(bias, block.Group(group).Outputs(p_).begin * kStepBytes);
       const void* offsets = nullptr;

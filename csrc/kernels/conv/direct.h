@@ -23,16 +23,20 @@ class Direct : public Kernel {
 
  protected:
   struct Task {
+    // Not an aggregate, which the compiler would clear whole, with its lookahead.
+    Task(const Buffers& buffers, std::byte* scratch, int worker, int64_t& held)
+        : buffers(buffers), scratch(scratch), worker(worker), held(held) {}
+
     const Buffers& buffers;  // As the source has prepared them.
     std::byte* scratch;
     int worker;
     int64_t& held;  // The block that the worker has packed.
     norm::Tally::Part* tally = nullptr;
     Cached cached = Cached::kNeither;
-    Windows::Sorted sorted = {};
-    std::vector<gemm::Segment> segments = {};
-    ZeroOffsets offsets = {};
-    gemm::Lookahead lookahead = {};
+    Windows::Sorted sorted;
+    std::vector<gemm::Segment> segments;
+    ZeroOffsets offsets;
+    gemm::Lookahead lookahead;
   };
 
   // Sums all the chunks of one block of columns.
@@ -53,6 +57,7 @@ class Direct : public Kernel {
   Range StretchFrom(int64_t begin, Range pass) const;
   Panels Hold(Task& task, int64_t index) const;
   void LookAhead(Task& task, Range pass, Range pixels, int64_t index, const Block& block) const;
+  void FetchFilter(Task& task, Range pass, Range pixels, int64_t index, const Block& block) const;
   void Multiply(Task& task, Range pixels, const Block& block, const Panels& panels,
                 float* sums) const;
   // Makes up for each example's own zero point, given what would make up for one of 1.
@@ -62,6 +67,7 @@ class Direct : public Kernel {
   Windows windows_;
   gemm::Arithmetic arithmetic_;
   bool streams_filter_, packs_, fetches_source_;
+  bool by_panels_;     // Whether all pixels pass one panel of the filter while the next is fetched.
   bool in_result_;     // Whether the sums are made where the result lies,
   bool ends_in_tile_;  // and whether the microkernel then runs the epilogue.
   int64_t stretch_;

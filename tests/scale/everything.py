@@ -12,12 +12,15 @@ import numpy as np
 
 import jax_mkl
 from jax_mkl.core.activation import Activation
+from jax_mkl.core.packing import FLOAT_DEPTH, Packing
 from jax_mkl.core.window import Window
 from jax_mkl.ops.attention.primitives import Attention, Operands, attend
 from jax_mkl.ops.conv import primitives as conv
+from jax_mkl.ops.conv.chain import conv_chain
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.fused import Stage, Stages, fused_conv
-from jax_mkl.ops.conv.geometry import Geometry
+from jax_mkl.ops.conv.geometry import Geometry, Winograd
+from jax_mkl.ops.conv.packed import packed_conv
 from jax_mkl.ops.int8 import sums
 from jax_mkl.ops.int8.groups import arranged
 from jax_mkl.ops.int8.primitive import Terms, quantized_conv
@@ -158,6 +161,33 @@ def winograd(x):
     return with_gradients(layer, x, fixed(3, 3, 16, 16) / 8, fixed(16))
 
 
+def frozen_floats(x):
+    """Packed half types, Winograd's larger tiles with packed weights, and a chain of layers."""
+
+    def packed(*shape, dtype):
+        w = (jnp.round(fixed(*shape) * 8) / 32).astype(dtype)
+        return Packing(shape, False, 1, FLOAT_DEPTH).pack(w), fixed(shape[-1])
+
+    def layer(op, taps, residual=False, groups=1, winograd=Winograd.NEVER, **params):
+        window = Window((taps,) * 2, (1, 1), (1, 1), ((taps // 2,) * 2,) * 2)
+        geometry = Geometry(window, (12, 12), groups, winograd=winograd)
+        epilogue = Epilogue(True, residual, Activation(low=-1.0))
+        return Stage.of(op, 3 + residual, geometry=geometry, epilogue=epilogue, **params)
+
+    x = jnp.tile(x, (1, 2, 2, 1))
+    tiled = layer(packed_conv, 3, winograd=Winograd.WHERE_IT_FITS, block=0)
+    layers = (
+        layer(packed_conv, 1, block=0),
+        layer(conv.forward, 3, groups=32),
+        layer(packed_conv, 1, residual=True, block=0),
+    )
+    widening, narrowing = packed(1, 1, 16, 32, dtype="bfloat16"), packed(1, 1, 32, 16, dtype="f4")
+    return [
+        *packed_conv(x, *packed(3, 3, 16, 24, dtype="float16"), **dict(tiled.params)),
+        *conv_chain(x, *widening, fixed(3, 3, 1, 32), fixed(32), *narrowing, x, layers=layers),
+    ]
+
+
 def fusion(x):
     """The ops that a rewritten program is fused into, with each pass in each place."""
 
@@ -271,6 +301,7 @@ FUNCTIONS = {
         packed_recurrence,
         rounding_layers,
         byte_sums,
+        frozen_floats,
     )
 }
 

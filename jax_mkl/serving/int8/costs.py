@@ -1,7 +1,122 @@
-"""Whether a layer is faster in int8."""
+"""Whether a layer is faster in int8.
 
+Times are for one output pixel or row, in float32 multiplications. The planner says which kernels
+this machine would run. The other figures were fitted to about 60 kinds of layer on AVX2.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_mkl.core.backend import is_forced
+from jax_mkl.core.packing import AS_GIVEN, BYTE_DEPTH, FLOAT_DEPTH, Packing
+from jax_mkl.core.routing import Declined, Route, element_count
+from jax_mkl.ops.conv import routes
+from jax_mkl.ops.conv.formulas import Epilogue
+from jax_mkl.ops.conv.packed import packed_conv
+from jax_mkl.ops.int8.primitive import Terms, quantized_conv
+from jax_mkl.serving.int8.weights import packing_of
 from jax_mkl.serving.layers import FrozenLayer
 
 
+@dataclass(frozen=True)
+class _Prices:
+    input: float
+    output: float
+    weight: float  # To fetch it, which all pixels share.
+    depthwise_tap: float
+    depthwise_output: float
+
+
+_FLOATS = _Prices(input=3, output=8, weight=6, depthwise_tap=2, depthwise_output=0)
+_BYTES = _Prices(input=1, output=16, weight=1.5, depthwise_tap=1.3, depthwise_output=11)
+# For each float that a layer rounds, and for each example that it rounds.
+_ROUNDING, _ROUNDING_AN_EXAMPLE = 13, 1900
+# For each element of a half type, since the kernels for bytes read and write float32.
+_WIDENING = 8
+# How many times as fast as floats a kernel multiplies, by a part of its name.
+_RATES = {"amx": 8, "_vnni": 3.5, "_pairs": 2, "winograd": 1.45}
+
+
 def why_slower(layer: FrozenLayer, reads_bytes: bool, writes_bytes: bool) -> str | None:
-    return None
+    packing, backend = packing_of(layer.weights, layer.geometry), layer.node.params["backend"]
+    route = _route_for_bytes(layer, packing)
+    if isinstance(route, Declined):
+        return route.reason
+    if is_forced(backend):
+        return None
+    if _rate(route) == 1 and packing.depth != AS_GIVEN:
+        return "int8 would be slower, since this processor multiplies bytes no faster than floats"
+    outputs = layer.node.output.shape[-1]
+    pixels = max(element_count(layer.node.output.aval) // outputs, 1)
+    inputs = element_count(layer.x.aval) / pixels
+    weights = math.prod(packing.shape)
+
+    def time(prices: _Prices, products: float) -> float:
+        if packing.depth == AS_GIVEN:
+            products = weights * prices.depthwise_tap + outputs * prices.depthwise_output
+        else:
+            products += outputs * prices.output
+        return products + inputs * prices.input + weights / pixels * prices.weight
+
+    in_floats = time(_FLOATS, _products_in_floats(layer, packing))
+    padded = replace(packing, shape=(*packing.window, -packing.inputs // 4 * -4, outputs))
+    in_bytes = time(_BYTES, _products(padded, route) / _rate(route))
+    widening = _WIDENING * (layer.x.dtype != np.float32)
+    if not reads_bytes:
+        example = math.prod(layer.geometry.output_spatial) or 1
+        in_bytes += inputs * (_ROUNDING + widening) + _ROUNDING_AN_EXAMPLE / example
+    # If this layer gave floats, the next would have to round them.
+    in_bytes += outputs * (-_ROUNDING if writes_bytes else widening)
+    if in_bytes < in_floats:
+        return None
+    if _products_in_floats(layer, packing) < weights and packing.depth != AS_GIVEN:
+        return "int8 would be slower, since floats have a faster kernel for this shape"
+    return "int8 would be slower, since it has too few products for each input and output"
+
+
+def _rate(route: Route) -> float:
+    return next((rate for part, rate in _RATES.items() if part in route.kernel), 1)
+
+
+def _products(packing: Packing, route: Route | Declined) -> float:
+    """Winograd's transforms are counted as some."""
+    count = math.prod(packing.shape)
+    if isinstance(route, Route) and "winograd" in route.kernel:
+        return count * (0.28 + 3 / packing.inputs + 3 / packing.outputs)
+    return count
+
+
+def _products_in_floats(layer: FrozenLayer, packing: Packing) -> float:
+    geometry, packing = (
+        replace(layer.geometry, filter_first=False),
+        replace(packing, depth=FLOAT_DEPTH),
+    )
+    if routes.multiplies_natively(np.dtype(layer.weights.dtype)):
+        return math.prod(packing.shape) / 2
+    if packing.groups != 1 or geometry.groups != 1:
+        return math.prod(packing.shape)
+    operands = _floats(*layer.x.shape), _floats(*packing.data_shape), _floats(packing.outputs)
+    params: dict[str, Any] = {"geometry": geometry, "epilogue": Epilogue(bias=True), "block": 0}
+    return _products(packing, packed_conv.choose(*operands, backend="auto", **params))
+
+
+def _route_for_bytes(layer: FrozenLayer, packing: Packing) -> Route | Declined:
+    by_channel, zero_point = _floats(packing.shape[-1]), jax.ShapeDtypeStruct((), np.int32)
+    return quantized_conv.choose(
+        jax.ShapeDtypeStruct(layer.x.shape, np.uint8),
+        jax.ShapeDtypeStruct(packing.data_shape, np.int8),
+        *Terms(by_channel, by_channel, *(_floats(), zero_point) * 3),
+        geometry=replace(layer.geometry, filter_first=False, groups=packing.groups),
+        epilogue=Epilogue(bias=True),
+        dtype=np.dtype(np.uint8),
+        bounded_pairs=packing.depth == BYTE_DEPTH,
+        backend=layer.node.params["backend"],
+    )
+
+
+def _floats(*shape: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.float32)

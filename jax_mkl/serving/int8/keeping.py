@@ -28,7 +28,7 @@ def _entry(entry: Any) -> int | str:
 
 
 def kept_numbers(entries: Sequence[int | str], survey: Survey) -> set[int]:
-    count, kept = len(survey.layers), set()
+    count, kept = len(survey.notes), set()
     places = survey.places() if any(isinstance(entry, str) for entry in entries) else {}
     for entry in entries:
         if isinstance(entry, str):

@@ -1,6 +1,6 @@
 """The program for one shape, with the layers in int8 that the workflow has chosen."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,6 +33,7 @@ class Quantisation:
     filters: Mapping[Filter, Quantised]
     reasons: Mapping[Filter, str]  # Why the others are in floating point.
     statistics: Statistics
+    ranging: Container[Filter]  # Those that find their inputs' ranges at each call.
     errors: Mapping[Use, float] = field(default_factory=dict)
 
     def apply(
@@ -76,7 +77,7 @@ class Quantisation:
 
     def _fixed_coding(self, site: Site) -> Coding | None:
         """For an input in floats. A row is in cache while its range is found, so that is free."""
-        if not site.layer.geometry.rank or self.filters[site.filter].factors is not None:
+        if not site.layer.geometry.rank or site.filter in self.ranging:
             return None
         seen = self.statistics.range_of_input(site.use)
         return seen and seen.coding()
@@ -92,10 +93,10 @@ class Int8Layers(FloatLayers):
         self._quantisation, self._sites = quantisation, Sites()
 
     def for_scope(self, scope: Scope) -> Callable[[Node], Sequence[Any] | None]:
-        sites, filters = self._sites.in_scope(scope), self._quantisation.filters
-        in_int8 = {node: site for node, site in sites.items() if site.filter in filters}
-        uneven = {key for key, weights in filters.items() if weights.factors is not None}
-        regions = find_regions(scope, in_int8, self._quantisation.statistics, uneven)
+        sites, found = self._sites.in_scope(scope), self._quantisation
+        in_int8 = {node: site for node, site in sites.items() if site.filter in found.filters}
+        regions = find_regions(scope, in_int8, found.statistics, found.ranging)
+        emit_other = super().for_scope(scope)
 
         def emit(node: Node) -> Sequence[Any] | None:
             if node in in_int8:
@@ -104,7 +105,7 @@ class Int8Layers(FloatLayers):
                 return [self._in_floats(sites[node], scope)]
             if link := regions.links.get(node):
                 return _run_link(link, scope, regions) if node is link.nodes[-1] else [None]
-            return None
+            return emit_other(node)
 
         return emit
 

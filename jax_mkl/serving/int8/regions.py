@@ -25,15 +25,15 @@ class Regions:
 
 
 def find_regions(
-    scope: Scope, layers: Mapping[Node, Site], statistics: Statistics, uneven: Container[Filter]
+    scope: Scope, layers: Mapping[Node, Site], statistics: Statistics, ranging: Container[Filter]
 ) -> Regions:
-    """``layers`` are those in int8. The ``uneven`` ones take only floats."""
+    """``layers`` are those in int8. The ``ranging`` ones take floats, and find their ranges."""
     ranges, links = _ranges_and_links(scope, layers, statistics)
 
     def takes_bytes(user: Node, value: Value) -> bool:
         if site := layers.get(user):
             is_input = value is site.layer.x
-            return value is not site.layer.terms[0] and not (is_input and site.filter in uneven)
+            return value is not site.layer.terms[0] and not (is_input and site.filter in ranging)
         return user in links and value in links[user].inputs
 
     region_of = _joined(ranges, links)

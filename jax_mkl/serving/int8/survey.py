@@ -13,6 +13,7 @@ from jax_mkl.ops.conv import primitives
 from jax_mkl.rewrite.graph import Node
 from jax_mkl.serving import report
 from jax_mkl.serving.int8.sites import Site, Sites
+from jax_mkl.serving.layers import FloatLayers
 from jax_mkl.serving.model import Model
 from jax_mkl.serving.signature import Signature
 from jax_mkl.serving.staging import Scope
@@ -30,28 +31,31 @@ class Seen:
     y: jax.Array
 
 
-class Survey:
+class Survey(FloatLayers):
     """Its weights are folded and not packed, since it runs only a few times."""
 
     def __init__(self, model: Model, signature: Signature) -> None:
-        self.layers: list[Site] = []  # By their numbers.
+        super().__init__()
+        # By their numbers. Those that the model itself computes in integers are not among them.
+        self.layers: dict[int, Site] = {}
         self.scopes: list[tuple[Scope, dict[Node, Site]]] = []
         self._model, self._signature, self._sites = model, signature, Sites()
-        self._notes: list[report.LayerNote] = []
         self._staged = model.staged(model.rewritten(signature), self)
 
     def for_scope(self, scope: Scope) -> Callable[[Node], Sequence[Any] | None]:
-        sites = self._sites.in_scope(scope)
+        sites, emit_other = self._sites.in_scope(scope), super().for_scope(scope)
         self.scopes.append((scope, sites))
-        return lambda node: self._emit(sites[node], scope) if node in sites else None
+        return lambda node: (
+            self._unpacked(sites[node], scope) if node in sites else emit_other(node)
+        )
 
-    def _emit(self, site: Site, scope: Scope) -> list[jax.Array]:
+    def _unpacked(self, site: Site, scope: Scope) -> list[jax.Array]:
         layer = site.layer
         op = primitives.input_grad if layer.is_transposed else primitives.forward
         x, _, *terms = layer.node.inputs
         operands = scope.array(x), scope.staging.array(layer.weights), *map(scope.array, terms)
-        self.layers.append(site)
-        with report.noting(self._notes, report.LayerNote(layer.op, np.dtype(layer.weights.dtype))):
+        self.layers[len(self.notes)] = site
+        with report.noting(self.notes, report.LayerNote(layer.op, np.dtype(layer.weights.dtype))):
             return op(*operands, **layer.node.params)
 
     @property
@@ -60,7 +64,7 @@ class Survey:
 
     def places(self) -> dict[int, str]:
         """The ``where`` of each layer's row in ``explain``."""
-        rows = self._model.explained(self._staged, self._signature, self._notes).rows
+        rows = self._model.explained(self._staged, self._signature, self.notes).rows
         return {row.layer: row.where for row in rows if row.layer is not None}
 
     def run(self, arrays: Sequence[Any], watch: Callable[[Seen], None]) -> None:

@@ -35,15 +35,23 @@ class Quantised:
     corrections: Mapping[Use, np.ndarray]
 
 
+def packing_of(weights: Known, geometry: Geometry) -> Packing:
+    """Its shape is ``(*window, in, out)``, with thin groups joined."""
+    joined = jax.eval_shape(lambda w: groups.merged(w, geometry)[0], weights.aval)
+    count = geometry.channels(weights.shape)[0] // joined.shape[-2]
+    is_depthwise = joined.shape[-2:] == (1, count)
+    return Packing(joined.shape, False, count, AS_GIVEN if is_depthwise else BYTE_DEPTH)
+
+
 def quantise(
     store: Store, weights: Known, geometry: Geometry, seen: Mapping[Use, Channels], evens_out: bool
 ) -> Quantised:
     plain = np.asarray(store.array(weights), np.float32)
     plain = np.moveaxis(plain, (0, 1), (-1, -2)) if geometry.filter_first else plain
-    joined, merged = groups.merged(plain, replace(geometry, filter_first=False))  # type: ignore[arg-type]
-    shape, count = joined.shape, merged.groups
+    joined, _ = groups.merged(plain, replace(geometry, filter_first=False))  # type: ignore[arg-type]
+    packing = packing_of(weights, geometry)
+    shape, count, is_depthwise = packing.shape, packing.groups, packing.depth == AS_GIVEN
     w = np.asarray(joined).reshape(-1, *shape[-2:])
-    is_depthwise = shape[-2:] == (1, count)
     factors = _evening_factors(w, count, reduce(add, seen.values())) if evens_out else None
     spread = np.float32(1) if factors is None else _for_each_weight(factors, count, shape[-1])
     codes, scales = rounded(w if factors is None else w / spread, not is_depthwise, bool(seen))
@@ -54,7 +62,6 @@ def quantise(
             means = channels.means.astype(np.float32).reshape(count, -1)
             by_group = errors.reshape(shape[-2], count, -1)
             corrections[use] = np.einsum("igo,gi->go", by_group, means).ravel()
-    packing = Packing(shape, False, count, AS_GIVEN if is_depthwise else BYTE_DEPTH)
     inverse = partial(_restored, packing, scales, factors, weights.shape, geometry)
     data = store.adopt(_pack(packing, codes.reshape(shape)), weights, inverse)
     tap_sums = None if is_depthwise else codes.sum(1, np.int32)

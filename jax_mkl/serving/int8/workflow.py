@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,6 +29,8 @@ from jax_mkl.serving.signature import Signature
 # Where one scale would give an input a larger relative error, its channels are evened out and its
 # scales found at each call. A convolution pays more for that, and its window averages the error.
 _MOST_NOISE = {"dense": 0.015, "conv": 0.15}
+# Later data would often leave a range that was taken from fewer examples of one row each.
+_FEWEST_ROWS = 128
 
 
 def quantised(
@@ -41,7 +43,9 @@ def quantised(
     """``arrays`` are those of the example."""
     survey = Survey(model, example)
     reasons = _ruled_out(survey, model.store, kept_numbers(keep_float, survey))
-    layers = {site.filter: site.layer for site in survey.layers if site.filter not in reasons}
+    layers = {
+        site.filter: site.layer for site in survey.layers.values() if site.filter not in reasons
+    }
     statistics, sample = Statistics(), None
     if calibration is not None:
         statistics, sample = calibrate(
@@ -57,14 +61,17 @@ def quantised(
         for key, layer in layers.items()
         if any(_MOST_NOISE[layer.op] < each.noise < math.inf for each in seen[key].values())
     }
-    while slower := _slower(survey, reasons, statistics, uneven):
+    ranging = uneven | {
+        key for key, layer in layers.items() if _is_better_ranging(layer, seen[key])
+    }
+    while slower := _slower(survey, reasons, statistics, ranging):
         reasons |= slower
     filters = {
         key: quantise(model.store, key.weights, layer.geometry, seen[key], key in uneven)
         for key, layer in layers.items()
         if key not in reasons
     }
-    found = Quantisation(filters, reasons, statistics)
+    found = Quantisation(filters, reasons, statistics, ranging)
     errors: dict[Use, float] = {}
     if sample and filters:
         sample.survey.run(sample.arrays, partial(_measure, found, model.store, errors))
@@ -72,7 +79,7 @@ def quantised(
 
 
 def _ruled_out(survey: Survey, store: Store, kept: Container[int]) -> dict[Filter, str]:
-    sites = list(enumerate(survey.layers))
+    sites = survey.layers.items()
     reasons = {site.filter: "keep_float" for number, site in sites if number in kept}
     for number, site in sites:
         if site.filter in reasons:
@@ -98,14 +105,21 @@ def _why_no_kernel(layer: FrozenLayer) -> str | None:
     return None
 
 
+def _is_better_ranging(layer: FrozenLayer, seen: Mapping[Use, Channels]) -> bool:
+    """Tokens differ much in size, and to find each one's range takes no longer than to round it."""
+    has_tokens = layer.geometry.rank == 0 and len(layer.x.shape) > 2
+    is_one_row = all(size == 1 for size in layer.geometry.input_spatial)
+    return has_tokens or (is_one_row and any(each.count < _FEWEST_ROWS for each in seen.values()))
+
+
 def _slower(
-    survey: Survey, reasons: Container[Filter], statistics: Statistics, uneven: Container[Filter]
+    survey: Survey, reasons: Container[Filter], statistics: Statistics, ranging: Container[Filter]
 ) -> dict[Filter, str]:
     """Of the layers that are left. Their neighbours must then be judged again."""
     found = {}
     for scope, sites in survey.scopes:
         in_int8 = {node: site for node, site in sites.items() if site.filter not in reasons}
-        codings = find_regions(scope, in_int8, statistics, uneven).codings
+        codings = find_regions(scope, in_int8, statistics, ranging).codings
         for node, site in in_int8.items():
             if why := costs.why_slower(site.layer, site.layer.x in codings, node.output in codings):
                 found[site.filter] = why

@@ -118,9 +118,12 @@ def _objection(x: Shaped, w: Shaped, y: Shaped, geometry: Geometry) -> str | Non
     pixels = element_count(y) // (instances * channels)
     if instances * pixels * weights < 2**20:
         return "too small to repay a custom call"
-    if channels // geometry.groups < BLOCK_OUTPUTS and geometry.groups == 1:
+    # XLA takes tens of times as long on these.
+    if geometry.groups > 1 or geometry.filter_first:
+        return None
+    if channels < BLOCK_OUTPUTS:
         return f"fewer than {BLOCK_OUTPUTS} output channels do not fill a vector"
-    if pixels < 8 and x.dtype == w.dtype == np.int8:
+    if pixels < 32 and x.dtype == w.dtype == np.int8:
         return "XLA is as fast on so few rows"
     return None
 

@@ -43,8 +43,8 @@ def classify(weights, images, heads=12):
     patches = embeddings["patch_embeddings"]["projection"]
     stride, layouts = patches["weight"].shape[2:], ("NHWC", "OIHW", "NHWC")
     x = lax.conv_general_dilated(images, patches["weight"], stride, "VALID", None, None, layouts)
-    x = (x + patches["bias"]).reshape(len(x), -1, x.shape[-1])
-    x = jnp.concatenate([jnp.tile(embeddings["cls_token"], (len(x), 1, 1)), x], 1)
+    x = (x + patches["bias"]).reshape(x.shape[0], -1, x.shape[-1])
+    x = jnp.concatenate([jnp.tile(embeddings["cls_token"], (x.shape[0], 1, 1)), x], 1)
     x = x + embeddings["position_embeddings"]
     for block in in_order(vit["encoder"]["layer"]):
         x = vit_block(block, x, heads)

@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 
 from jax_mkl.core import compat, native
 from jax_mkl.core.backend import PREFERENCES, Backend
+from jax_mkl.core.compat import exporting
 
 # Routing treats an axis of symbolic size, which `jax.export` allows, as having this many entries.
 _NOMINAL_SIZE = 32
@@ -34,7 +35,23 @@ def like(array: Shaped) -> Shaped:
 
 
 def nominal_shape(array: Shaped) -> tuple[int, ...]:
-    return tuple(_NOMINAL_SIZE if jax.export.is_symbolic_dim(n) else n for n in array.shape)
+    return nominal_sizes(array.shape)
+
+
+def nominal_sizes(sizes: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(_NOMINAL_SIZE if jax.export.is_symbolic_dim(n) else n for n in sizes)
+
+
+def _example_types(arrays: Sequence[Shaped]) -> list[tuple[str, tuple[int, ...]]]:
+    """With sizes that agree as the symbolic ones do, as in `n` and `n - 2` round a window."""
+    for value in (_NOMINAL_SIZE, _NOMINAL_SIZE**2, _NOMINAL_SIZE**3):
+        shapes = [exporting.shape_at(array.shape, value) for array in arrays]
+        if None not in shapes:
+            break
+    return [
+        (np.dtype(array.dtype).name, shape or nominal_shape(array))
+        for array, shape in zip(arrays, shapes, strict=True)
+    ]
 
 
 @contextmanager
@@ -71,10 +88,11 @@ class CustomCall:
         """The name of the kernel that this machine would run, or "" if it has none."""
         assert native.extension is not None
         lists = self.attribute_arrays().items()
+        types = _example_types([*operands, *self.results])
         name: str = native.extension.describe(
             self.target,
-            [(np.dtype(array.dtype).name, nominal_shape(array)) for array in operands],
-            [(np.dtype(array.dtype).name, nominal_shape(array)) for array in self.results],
+            types[: len(operands)],
+            types[len(operands) :],
             {key: values.tolist() for key, values in lists if values.dtype == np.int64},
             {key: values.tolist() for key, values in lists if values.dtype == np.float64},
             native.threads_per_call(),

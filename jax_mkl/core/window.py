@@ -37,7 +37,7 @@ class Window:
 
     def output_shape(self, input_shape: Sequence[int]) -> tuple[int, ...]:
         axes = zip(self.slack(input_shape), self.strides, strict=True)
-        return tuple(max(slack // stride + 1, 0) for slack, stride in axes)
+        return tuple(jax.core.max_dim(slack // stride + 1, 0) for slack, stride in axes)
 
     def __str__(self) -> str:
         text = f"window {self.shape}, strides {self.strides}, padding {self.padding}"

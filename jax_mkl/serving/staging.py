@@ -87,7 +87,9 @@ class Staging:
             return results[:carried], results[carried:]
 
         arrays = list(map(self.array, operands[fixed:]))
-        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        options = {name: params[name] for name in ("reverse", "unroll")}
+        # Without scanned arrays it needs the length, which it otherwise takes only as a number.
+        options["length"] = None if arrays[carried:] else params["length"]
         carry, stacks = lax.scan(body, arrays[:carried], arrays[carried:], **options)
         return [*carry, *stacks]
 

@@ -1,7 +1,9 @@
-"""What ``jax.export`` keeps private, and a saved model needs."""
+"""What ``jax.export`` keeps private."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Any
+
+import jax
 
 from jax_mkl.core.compat import late
 
@@ -13,3 +15,14 @@ def stable_targets() -> Set[str]:
 
 def constraints_of(scope: Any) -> list[str]:
     return [constraint.debug_str for constraint in scope._explicit_constraints]
+
+
+def shape_at(shape: Sequence[Any], value: int) -> tuple[int, ...] | None:
+    """With this value for each variable, or None if that leaves a symbolic size below 1."""
+    sizes = list(shape)
+    for axis, size in enumerate(shape):
+        if jax.export.is_symbolic_dim(size):
+            sizes[axis] = int(size._evaluate(dict.fromkeys(size._get_vars(), value)))
+            if sizes[axis] < 1:
+                return None
+    return tuple(sizes)

@@ -4,6 +4,7 @@ import enum
 import math
 from dataclasses import dataclass
 
+from jax_mkl.core.custom_call import nominal_sizes
 from jax_mkl.ops.conv.geometry import Geometry
 
 
@@ -30,7 +31,7 @@ class Work:
 
     @property
     def pixels(self) -> int:
-        return self.batch * math.prod(self.geometry.output_spatial)
+        return self.batch * math.prod(nominal_sizes(self.geometry.output_spatial))
 
     @property
     def multiplications(self) -> int:
@@ -73,6 +74,6 @@ def objection(work: Work) -> str | None:
     single = work.inputs == work.outputs == 1
     if single and geometry.filter_first:
         return "XLA has a fast path for a single channel that comes first"
-    if single and work.taps > math.prod(geometry.input_spatial):
+    if single and work.taps > math.prod(nominal_sizes(geometry.input_spatial)):
         return "XLA is as fast with a single channel that is shorter than the window"
     return None

@@ -19,7 +19,7 @@ from jax import lax
 from jax_mkl.core import sharding
 from jax_mkl.core.arguments import LARGEST
 from jax_mkl.core.backend import Backend
-from jax_mkl.core.custom_call import Shaped
+from jax_mkl.core.custom_call import Shaped, nominal_sizes
 from jax_mkl.core.primitive import Op
 from jax_mkl.core.routing import BYTES, KERNEL_FLOATS, Declined, Route, element_count
 from jax_mkl.core.window import Window
@@ -73,6 +73,8 @@ def recognize(lhs: Shaped, rhs: Shaped, **params: Any) -> Recognized | Declined:
     if reason := equation.obstacle():
         return Declined(reason)
     if equation.is_filter_grad():
+        if any(map(jax.export.is_symbolic_dim, equation.lhs_shape[2:])):
+            return Declined(_SYMBOLIC)
         return _as_filter_grad(equation)
     if equation.dilates_input and any(stride > 1 for stride in equation.window_strides):
         return Declined("it has both input dilation and strides")
@@ -93,7 +95,9 @@ class _Equation:
     precision: Any
     preferred_element_type: Any
     out_sharding: Any
-    winograd: Winograd | None  # Not one of lax's.
+    # These two are not lax's.
+    winograd: Winograd | None
+    is_frozen: bool | None  # No derivative follows, whose geometry would need the input's sizes.
 
     @property
     def dtype(self) -> np.dtype:
@@ -119,6 +123,14 @@ class _Equation:
         return any(step > 1 for step in self.lhs_dilation)
 
     @property
+    def is_transposed(self) -> bool:
+        """Whether it is spelled as the gradient of another's input."""
+        spec = self.dimension_numbers.rhs_spec
+        features_swapped = (spec[0] > spec[1]) == _features_lead(spec)
+        unit_strides = all(stride == 1 for stride in self.window_strides)
+        return self.dilates_input or (features_swapped and unit_strides)
+
+    @property
     def window(self) -> Window:
         return Window(
             self.rhs_shape[2:],
@@ -129,8 +141,10 @@ class _Equation:
 
     @property
     def output_spatial(self) -> tuple[int, ...]:
+        """For routing, so a symbolic size counts as its nominal one."""
         axes = zip(self.lhs_shape[2:], self.lhs_dilation, strict=True)
-        return self.window.output_shape([(size - 1) * int(step) + 1 for size, step in axes])
+        dilated = [(size - 1) * int(step) + 1 for size, step in axes]
+        return nominal_sizes(self.window.output_shape(dilated))
 
     def obstacle(self) -> str | None:
         if self.is_of_bytes:
@@ -146,10 +160,13 @@ class _Equation:
         if rank > 3:
             return "it has more than 3 spatial axes"
         steps = [*self.window_strides, *self.lhs_dilation, *self.rhs_dilation]
-        sizes = [*self.lhs_shape[2:], *self.rhs_shape[2:], *steps, *np.ravel(self.padding)]
+        spatial = self.lhs_shape[2:]
+        if self.is_frozen and not self.is_transposed:
+            spatial = nominal_sizes(spatial)
+        sizes = [*spatial, *self.rhs_shape[2:], *steps, *np.ravel(self.padding)]
         groups = [self.feature_group_count, self.batch_group_count]
         if any(map(jax.export.is_symbolic_dim, [*sizes, *groups])):
-            return "its geometry is symbolic"
+            return _SYMBOLIC
         if len(steps) != 3 * rank or len(self.padding) != rank or min(steps, default=1) < 1:
             return "its strides, dilations or padding are not valid"
         if max(map(abs, sizes), default=0) > LARGEST:
@@ -210,6 +227,7 @@ class _Equation:
 
 _PARAMS = list(_Equation.__dataclass_fields__)[2:]
 _ORDINARY_WINDOW = 125
+_SYMBOLIC = "its geometry is symbolic"
 EMPTY = "an operand or the result is empty"
 
 
@@ -236,9 +254,7 @@ def _as_forward_or_input_grad(equation: _Equation) -> Recognized:
     geometry = Geometry(equation.window, tuple(spatial), equation.feature_group_count, filter_first)
     source_shape, result_channels = (batch, *spatial, inputs), (equation.rhs_shape[0],)
 
-    features_swapped = (rhs_spec[0] > rhs_spec[1]) == filter_first
-    unit_strides = all(stride == 1 for stride in equation.window_strides)
-    transposed = equation.dilates_input or (features_swapped and unit_strides)
+    transposed = equation.is_transposed
     if transposed:
         dilated = replace(equation.window, strides=tuple(map(int, equation.lhs_dilation)))
         window, input_spatial = transposed_window(dilated, spatial)

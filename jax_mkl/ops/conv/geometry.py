@@ -20,6 +20,7 @@ import jax.numpy as jnp
 
 from jax_mkl.core.arguments import LARGEST
 from jax_mkl.core.backend import Backend, is_forced
+from jax_mkl.core.custom_call import nominal_sizes
 from jax_mkl.core.window import Window
 
 Shape = tuple[Any, ...]
@@ -65,7 +66,7 @@ class Geometry:
     @property
     def overflows_xla(self) -> bool:
         """Whether XLA's 32-bit positions wrap when it spreads the output out by the strides."""
-        axes = zip(self.output_spatial, self.window.strides, strict=True)
+        axes = zip(nominal_sizes(self.output_spatial), self.window.strides, strict=True)
         return any(stride > 1 and (size - 1) * stride >= LARGEST for size, stride in axes)
 
     def leading(self, activations: Shape) -> Shape:

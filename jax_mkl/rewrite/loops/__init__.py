@@ -6,6 +6,8 @@ other patterns, which then find the products as they would any dense layer.
 
 from typing import Any
 
+import jax
+
 from jax_mkl.core import compat
 from jax_mkl.core.backend import Backend, using
 from jax_mkl.core.routing import Declined
@@ -16,7 +18,7 @@ from jax_mkl.rewrite.loops.body import Loop, Transformations, Varies, is_plain, 
 
 _OTHER_CELL = "its cell is neither an LSTM nor a GRU"
 _CHECKPOINTED = "its cell is inside a checkpoint, which is there to save memory"
-_NOT_PLAIN = "the loop has side effects, or a symbolic number of steps"
+_NOT_PLAIN = "the loop has side effects"
 _TOO_LARGE = "a few of its steps together would take too much memory"
 
 
@@ -37,7 +39,8 @@ def restructure(graph: Graph, backend: Backend, pending: Transformations) -> Non
 
 def take_out_sums(graph: Graph, node: Node) -> list[Node]:
     """For a scan that is about to be compiled. Gives any nodes that stand in its place."""
-    if not is_plain(node) or node.params["length"] < memory.FEWEST_STEPS:
+    length = node.params["length"]
+    if not is_plain(node) or jax.export.is_symbolic_dim(length) or length < memory.FEWEST_STEPS:
         return []
     plan = sums.find(Loop(node, Transformations()))
     return memory.carry_out(graph, plan) if plan and memory.is_possible(plan) else []
@@ -48,7 +51,7 @@ def _take_apart(graph: Graph, node: Node, backend: Backend, pending: Transformat
     if not is_plain(node):
         _refuse(node, _NOT_PLAIN)
         return []
-    if node.params["length"] < 2 or not compat.scan_counts(node.params)[0]:
+    if node.params["length"] in (0, 1) or not compat.scan_counts(node.params)[0]:
         return []
     loop = Loop(node, pending)
     found = [*loop.layers(Varies.CARRIED), *loop.layers(Varies.SCANNED)]
@@ -76,7 +79,8 @@ def _plan(loop: Loop, backend: Backend) -> memory.Plan | None:
             if not isinstance(layer, Declined):
                 return layer
             loop.node.declined = Refusal(match.cell.name.lower(), _arrays(loop.node), layer.reason)
-    if backend == "xla" or loop.length < memory.FEWEST_STEPS:
+    # A free length cannot be cut into blocks, and only a cell is worth the memory of all its steps.
+    if backend == "xla" or loop.has_free_length or loop.length < memory.FEWEST_STEPS:
         return None
     return products.find(loop)
 

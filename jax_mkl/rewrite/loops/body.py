@@ -13,7 +13,7 @@ from jax import lax
 
 from jax_mkl.core import compat
 from jax_mkl.core.compat import hooks
-from jax_mkl.core.custom_call import nominal_shape
+from jax_mkl.core.custom_call import nominal_shape, nominal_sizes
 from jax_mkl.core.routing import element_count
 from jax_mkl.rewrite import labels
 from jax_mkl.rewrite.graph import VIEWS, Graph, Node, Value
@@ -58,7 +58,8 @@ class Loop:
 
     def __init__(self, node: Node, pending: Transformations) -> None:
         self.node, self.pending = node, pending
-        self.length: int = node.params["length"]
+        self.steps = node.params["length"]  # It may be symbolic.
+        (self.length,) = nominal_sizes([self.steps])  # For estimates.
         self.reverse: bool = node.params["reverse"]
         self.graph = Graph(compat.split_program(node.params["jaxpr"])[0])
         fixed, carried = compat.scan_counts(node.params)
@@ -68,6 +69,10 @@ class Loop:
         self._varies = dict.fromkeys(self.xs, Varies.SCANNED)
         self._varies |= dict.fromkeys(self.carries, Varies.CARRIED)
         self._classify(self.graph)
+
+    @property
+    def has_free_length(self) -> bool:
+        return bool(jax.export.is_symbolic_dim(self.steps))
 
     @property
     def updates(self) -> dict[Value, Value]:
@@ -196,11 +201,11 @@ def rows_of(product: Node, weights: int) -> int:
 
 
 def is_plain(node: Node) -> bool:
-    """Whether it is a scan over ordinary arrays, without effects, for a known number of steps."""
+    """Whether it is a scan over ordinary arrays, without effects."""
     body, consts = compat.split_program(node.params["jaxpr"])
     # This generator declares no effect, and yet gives other numbers at each step.
     has_effects = node.has_effects or "rng_uniform" in primitives_in(body)
-    if has_effects or consts or jax.export.is_symbolic_dim(node.params["length"]):
+    if has_effects or consts:
         return False
     avals = [value.aval for value in (*node.inputs, *node.outputs)]
     return all(isinstance(a, jax.core.ShapedArray) and not compat.defers_a_sum(a) for a in avals)

@@ -38,7 +38,7 @@ class Gates:
 
     def shape(self, width: int) -> tuple[Any, ...]:
         before, after = self.batch[: self.time_axis], self.batch[self.time_axis :]
-        return (*before, self.replay.loop.length, *after, width)
+        return (*before, self.replay.loop.steps, *after, width)
 
     def sequence(self, element: Element) -> jax.Array:
         """With unit axes where it is the same throughout."""

@@ -97,7 +97,7 @@ class Layer:
                 sequence = self._delayed(sequence, initial[given.state], gates.time_axis)
             leading = [axis + 1 for axis in given.place.batch if axis is not None]
             leading.insert(gates.time_axis, 0)
-            replay.stacks[value] = scattered(sequence, leading, (self.loop.length, *value.shape))
+            replay.stacks[value] = scattered(sequence, leading, (self.loop.steps, *value.shape))
         others, stacks = replay.run_the_rest([carry.value for carry in carries])
         for carry, array in zip(carries, last, strict=True):
             others[carry.value] = scattered(array, carry.place.batch, carry.value.shape)

@@ -55,7 +55,8 @@ def fits(loop: Loop, bytes_per_step: int, block_bytes: int = SMALL_BLOCK) -> boo
 def is_possible(plan: Plan) -> bool:
     """Whether the whole loop fits, or at least a few of its steps do."""
     few = FEWEST_STEPS * plan.bytes_per_step * plan.loop.pending.copies
-    return few <= plan.block_bytes or fits(plan.loop, plan.bytes_per_step, plan.block_bytes)
+    can_be_cut = few <= plan.block_bytes and not plan.loop.has_free_length
+    return can_be_cut or fits(plan.loop, plan.bytes_per_step, plan.block_bytes)
 
 
 def carry_out(graph: Graph, plan: Plan) -> list[Node]:

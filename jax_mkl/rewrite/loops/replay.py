@@ -38,7 +38,7 @@ class Replay:
             def step(*entries: Any) -> list[Any]:
                 return evaluate(missing, self._fixed | dict(zip(sources, entries, strict=True)))
 
-            stacks = jax.vmap(step, axis_size=self.loop.length)
+            stacks = jax.vmap(step, axis_size=self.loop.steps)
             self.stacks.update(zip(missing, stacks(*map(self.stacks.get, sources)), strict=True))
         return [self.stacks[value] for value in values]
 
@@ -63,7 +63,7 @@ class Replay:
             step,
             [self.initial[carry] for carry in updates],
             [self.stacks[source] for source in sources],
-            length=loop.length,
+            length=None if sources else loop.steps,  # It checks only a number.
             reverse=loop.reverse,
             unroll=loop.node.params["unroll"],
         )

@@ -21,7 +21,8 @@ from jax_mkl.rewrite.patterns.upsampling import Summed
 def replace_all(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd) -> None:
     for node in graph.named("conv_general_dilated"):
         rule = single.ask(node, backend, winograd=winograd)
-        found = recognize(*(value.aval for value in node.inputs), **node.params, winograd=winograd)
+        options: dict[str, Any] = {"winograd": winograd, "is_frozen": _has_frozen_filter(node)}
+        found = recognize(*(value.aval for value in node.inputs), **node.params, **options)
         is_layer = (
             isinstance(found, Recognized)
             and found.op is not primitives.filter_grad
@@ -41,7 +42,11 @@ def _is_frozen(node: Node, backend: Backend) -> bool:
     """It is a layer at every size, so that all sizes share its folded weights."""
     of_bytes = node.inputs[0].dtype in BYTES
     has_kernel = backend == "auto" and (of_bytes or node.output.dtype in KERNEL_FLOATS)
-    return has_kernel and frozen_weights.operand_of(node.eqn) == 1
+    return has_kernel and _has_frozen_filter(node)
+
+
+def _has_frozen_filter(node: Node) -> bool:
+    return frozen_weights.operand_of(node.eqn) == 1
 
 
 def _has_faster_gradient(found: Recognized, backend: Backend) -> bool:
@@ -86,6 +91,7 @@ def _product(
         "dimension_numbers": lax.ConvDimensionNumbers(spec, numbers.rhs_spec, spec),
         "out_sharding": None,
         "winograd": winograd,
+        "is_frozen": _has_frozen_filter(node),
     }
     is_padded = x.fill is not None
     if is_padded or summed:

@@ -26,7 +26,7 @@ _BY_REASON = {
     "automatic mesh": "Use an explicit mesh or shard_map, and split the batch alone.",
     "split across devices|sharded": "Split the first axis alone across devices.",
     "inside a checkpoint": "Put the checkpoint round the whole layer, or leave it out.",
-    "side effects": "Print or store outside the loop, and give the loop a fixed length.",
+    "side effects": "Print or store outside the loop.",
     "symbolic": "Give every axis but the batch a fixed size.",
     "not a batch, group": "If it is meant as one, call jax_mkl's norm of that name.",
     "rounds its statistics": "Cast its input to float32, and its result back.",

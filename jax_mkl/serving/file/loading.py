@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import jax
 import numpy as np
@@ -103,7 +104,8 @@ def _check_types(inputs: Sequence[jax.ShapeDtypeStruct], exported: jax.export.Ex
             raise ValueError(
                 f"it has {array_types.as_text(ours)} for {array_types.as_text(programs)}"
             )
-    if exported.in_tree != jax.tree.structure((tuple(inputs), {})):
+    flat: Any = jax.tree.structure((tuple(inputs), {}))
+    if flat != exported.in_tree:
         raise ValueError(f"the program takes {exported.in_tree}")
 
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import jax
-from jax.extend.mlir import ir, passmanager
-from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
+from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir.dialects import stablehlo
 
 from jax_mkl.core import native
 from jax_mkl.core.compat import exporting

@@ -34,17 +34,39 @@ class Rounder {
  public:
   // `y` is first clamped to `low` and `high`.
   JAX_MKL_INLINE Rounder(DType dtype, float scale, int32_t zero, float low, float high)
-      : per_unit_(Splat(1 / scale)), zero_(static_cast<uint8_t>(zero) + U8{}) {
+      : per_unit_(Splat(1 / scale)),
+        zero_(static_cast<uint8_t>(zero) + U8{}),
+        sign_(dtype == DType::kI8 ? U8{} + 0x80 : U8{}),
+        unsigned_zero_((I16)((U16)(zero_ ^ sign_) & 0xff)) {
     // One clamp serves both those bounds and the range of a byte.
     const F32 least = Splat<float>((dtype == DType::kI8) * -128 - zero);
     low_ = Limit(low * per_unit_, least, least + 255.0f);
     high_ = Limit(high * per_unit_, least, least + 255.0f);
+    lowest_ = RoundToSaturatedBytes(low_, low_, low_, low_, unsigned_zero_);
+    highest_ = RoundToSaturatedBytes(high_, high_, high_, high_, unsigned_zero_);
   }
 
+  JAX_MKL_INLINE F32 InUnits(F32 y) const { return y * per_unit_; }
+
+  // For `y` in units.
   template <size_t kVectors>
   JAX_MKL_INLINE void Store(uint8_t* to, std::array<F32, kVectors> y, int count) const {
-    ForEach(y, [&](F32& v, int) JAX_MKL_INLINE_LAMBDA { v = Limit(v * per_unit_, low_, high_); });
-    const U8 bytes = RoundToBytes(y[0], y[1 % kVectors], y[2 % kVectors], y[3 % kVectors]) + zero_;
+    ForEach(y, [&](F32& v, int) JAX_MKL_INLINE_LAMBDA { v = Limit(v, low_, high_); });
+    const U8 bytes = RoundToBytes(y[0], y[1 % kVectors], y[2 % kVectors], y[3 % kVectors]);
+    Write<kVectors>(to, bytes + zero_, count);
+  }
+
+  // The same for lanes that are known to fit int32. They are clamped as bytes, four times as fast.
+  template <size_t kVectors>
+  JAX_MKL_INLINE void StoreModest(uint8_t* to, std::array<F32, kVectors> y, int count) const {
+    const U8 bytes = RoundToSaturatedBytes(y[0], y[1 % kVectors], y[2 % kVectors], y[3 % kVectors],
+                                           unsigned_zero_);
+    Write<kVectors>(to, Clamp(bytes, lowest_, highest_) ^ sign_, count);
+  }
+
+ private:
+  template <size_t kVectors>
+  JAX_MKL_INLINE static void Write(uint8_t* to, U8 bytes, int count) {
     if constexpr (kVectors == 1) {
       StoreRaw<uint8_t>(to, LoadRaw<uint8_t>(&bytes, kLanes), count);
     } else {
@@ -52,9 +74,10 @@ class Rounder {
     }
   }
 
- private:
   F32 per_unit_, low_, high_;
-  U8 zero_;
+  U8 zero_, sign_;
+  I16 unsigned_zero_;
+  U8 lowest_, highest_;  // Unsigned too.
 };
 
 }  // namespace

@@ -35,6 +35,7 @@ using native::PairSums;
 using native::Permute;
 using native::Pick;
 using native::RoundToBytes;
+using native::RoundToSaturatedBytes;
 using native::Sqrt;
 using native::TimesPowerOfTwo;
 using native::ToFloat16;

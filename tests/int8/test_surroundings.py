@@ -12,6 +12,7 @@ from jax_mkl.core.window import Window
 from jax_mkl.ops.int8 import between
 from jax_mkl.ops.int8.between import FLOATS, Coding
 from jax_mkl.sweep.int8 import QuantizedLayer as Layer
+from jax_mkl.sweep.oracles import int8
 from tests.conv.oracle import Case, assert_close, random
 from tests.int8.test_layers import random_bytes
 from tests.support import custom_calls, run
@@ -84,6 +85,20 @@ def test_an_example_does_not_depend_on_its_batch(onednn):
     experiment = Layer(IMAGES, "found").experiment(np.random.default_rng(2))
     layer, (x, *rest) = jax.jit(experiment.function), experiment.operands
     np.testing.assert_array_equal(layer(x[2:], *rest)["y"], layer(x, *rest)["y"][2:])
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_results_far_outside_a_byte_saturate(onednn, dtype):
+    x, w = np.uint8([[0], [1], [255]]), np.tile(np.int8([[-128, 127]]), 20)
+    options = {"x_scale": 1, "out_scale": 1, "out_zero_point": 9, "out_dtype": dtype}
+    layer = jax.jit(lambda scale: jax_mkl.quantized_dense(x, w, w_scale=scale, **options))
+    for scale in (2.0**-7, 0.5, 2.0**30):
+        expected = int8.to_bytes(np.float64(x) @ w * scale, 9, dtype)
+        np.testing.assert_array_equal(layer(np.float32(scale)), expected, strict=True)
+    x, w = np.full((1, 2**16), 255, np.uint8), np.repeat(w, 2**16, 0)
+    y = run(partial(jax_mkl.quantized_dense, w_scale=0.5, **options), x, w)
+    np.testing.assert_array_equal(y[0, :2], [np.iinfo(dtype).min, np.iinfo(dtype).max])
 
 
 def test_the_public_depthwise_layer_is_one_call_of_bytes():

@@ -53,11 +53,14 @@ bool RoundingLoops<kTarget>::Round(const FactoredFloats& floats, float scale, ui
                               Activation::kUnbounded);
   F32 poison{};
   ForProducts(floats, [&](int64_t at, int count, auto group) JAX_MKL_INLINE_LAMBDA {
-    rounder.Store(to + at, group, count);
     // Zero times what is not finite is NaN.
     F32 zeros{};
-    ForEach(group, [&](F32& v, int) JAX_MKL_INLINE_LAMBDA { zeros *= v; });
+    ForEach(group, [&](F32& v, int) JAX_MKL_INLINE_LAMBDA {
+      zeros *= v;
+      v = rounder.InUnits(v);
+    });
     poison += zeros;
+    rounder.Store(to + at, group, count);
   });
   return !Any(poison != poison);
 }

@@ -49,6 +49,13 @@ JAX_MKL_INLINE U8 RoundToBytes(F32 a, F32 b, F32 c, F32 d) {
   return std::bit_cast<U8>(parts);
 }
 
+// Each lane's nearest integer plus `offset`, a byte, saturated to 0 and 255. Lanes must fit int32.
+JAX_MKL_INLINE U8 RoundToSaturatedBytes(F32 a, F32 b, F32 c, F32 d, I16 offset) {
+  const F32 low = Splat<float>(-offset[0]);
+  const auto limit = [&](F32 v) { return Clamp(v, low, low + 255.0f); };
+  return RoundToBytes(limit(a), limit(b), limit(c), limit(d)) + static_cast<uint8_t>(offset[0]);
+}
+
 JAX_MKL_INLINE F32 FromFloat16(Vector<uint16_t> bits) {
   const I32 wide = Widen<uint16_t>(bits);
   const I32 magnitude = wide & 0x7fff;

@@ -80,13 +80,18 @@ JAX_MKL_INLINE F32 Pick(F32 v, I32 index) {
   return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)index, v);
 }
 
-JAX_MKL_INLINE U8 RoundToBytes(F32 a, F32 b, F32 c, F32 d) {
-  // NaN converts to the least integer, whose low byte is 0 in 16 bits too.
-  const auto low_bytes = [](F32 x, F32 y) JAX_MKL_INLINE_LAMBDA {
-    return (__m512i)((U16)_mm512_packs_epi32(_mm512_cvtps_epi32(x), _mm512_cvtps_epi32(y)) & 0xff);
-  };
+JAX_MKL_INLINE I16 RoundToHalves(F32 a, F32 b) {
+  return (I16)_mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b));
+}
+
+// Both steps of packing work within quads, which this puts back in order.
+JAX_MKL_INLINE U8 PackHalves(I16 a, I16 b) {
   const I32 order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-  return (U8)Pick((F32)_mm512_packus_epi16(low_bytes(a, b), low_bytes(c, d)), order);
+  return (U8)Pick((F32)_mm512_packus_epi16((__m512i)a, (__m512i)b), order);
+}
+
+JAX_MKL_INLINE I16 SaturatedSum(I16 a, I16 b) {
+  return (I16)_mm512_adds_epi16((__m512i)a, (__m512i)b);
 }
 
 JAX_MKL_INLINE bool Any(I32 mask) {
@@ -172,12 +177,18 @@ JAX_MKL_INLINE V Permute(V low, V high, I32 index) {
   return index < kLanes ? (V)Pick((F32)low, index) : (V)Pick((F32)high, index);
 }
 
-JAX_MKL_INLINE U8 RoundToBytes(F32 a, F32 b, F32 c, F32 d) {
-  const auto low_bytes = [](F32 x, F32 y) JAX_MKL_INLINE_LAMBDA {
-    return (__m256i)((U16)_mm256_packs_epi32(_mm256_cvtps_epi32(x), _mm256_cvtps_epi32(y)) & 0xff);
-  };
+JAX_MKL_INLINE I16 RoundToHalves(F32 a, F32 b) {
+  return (I16)_mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+}
+
+// Both steps of packing work within quads, which this puts back in order.
+JAX_MKL_INLINE U8 PackHalves(I16 a, I16 b) {
   const I32 order = {0, 4, 1, 5, 2, 6, 3, 7};
-  return (U8)Pick((F32)_mm256_packus_epi16(low_bytes(a, b), low_bytes(c, d)), order);
+  return (U8)Pick((F32)_mm256_packus_epi16((__m256i)a, (__m256i)b), order);
+}
+
+JAX_MKL_INLINE I16 SaturatedSum(I16 a, I16 b) {
+  return (I16)_mm256_adds_epi16((__m256i)a, (__m256i)b);
 }
 
 JAX_MKL_INLINE bool Any(I32 mask) { return !_mm256_testz_si256((__m256i)mask, (__m256i)mask); }
@@ -197,6 +208,16 @@ JAX_MKL_INLINE F32 AddWhereEqual(Vector<uint8_t> bytes, uint8_t value, F32 sum, 
 }
 
 #endif
+
+// NaN converts to the least integer, whose low byte is 0 in 16 bits too.
+JAX_MKL_INLINE U8 RoundToBytes(F32 a, F32 b, F32 c, F32 d) {
+  return PackHalves(RoundToHalves(a, b) & 0xff, RoundToHalves(c, d) & 0xff);
+}
+
+JAX_MKL_INLINE U8 RoundToSaturatedBytes(F32 a, F32 b, F32 c, F32 d, I16 offset) {
+  return PackHalves(SaturatedSum(RoundToHalves(a, b), offset),
+                    SaturatedSum(RoundToHalves(c, d), offset));
+}
 
 }  // namespace native
 

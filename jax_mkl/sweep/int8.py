@@ -24,7 +24,7 @@ from jax_mkl.sweep.oracles.norm import ACTIVATIONS
 # The last two are float32, whose range the layer is given or finds.
 SOURCES = ("uint8", "int8", "given", "found")
 # Powers of two keep the arithmetic exact, so that bytes must match bit for bit.
-_X_SCALE, _OUT_SCALE, _RESIDUAL_SCALE = np.float32([2**-5, 2**-5, 2**-7])
+_X_SCALE, _OUT_SCALE, _RESIDUAL_SCALE = np.float32(2**-5), np.float32(2**-4), np.float32(2**-7)
 
 
 def draw(random: np.random.Generator, scale: float) -> Case:
@@ -63,8 +63,8 @@ class QuantizedLayer:
         rounds = self.source in ("given", "found")
         size = math.ceil(math.log2(math.prod(w_shape[:-1])) / 2)
         terms = Terms(
-            np.float32(draws.any_bits(random, w_shape[-1:], np.int8)) / 128,
-            np.float32(2.0 ** -random.integers(7 + size, 10 + size, w_shape[-1])),
+            draws.any_bits(random, w_shape[-1:], np.int8).astype(np.float32) / 128,
+            (2.0 ** -random.integers(7 + size, 10 + size, w_shape[-1])).astype(np.float32),
             _X_SCALE,
             _zero_point(random, np.uint8 if rounds else self.source),
             _OUT_SCALE,
@@ -72,27 +72,30 @@ class QuantizedLayer:
             _RESIDUAL_SCALE,
             _zero_point(random, self.residual or np.float32),
         )
-        w, rest = draws.any_bits(random, w_shape, np.int8), []
+        w = draws.any_bits(random, w_shape, np.int8)
+        rest: list[np.ndarray] = []
         if rounds:
             # Each example has a size and a centre of its own, and some are all zero.
             each = (x_shape[0], *[1] * (len(x_shape) - 1))
-            x = draws.uniform(random, x_shape, np.float32) + np.float32(random.normal(size=each))
-            x *= np.float32(random.choice([0, 0.1, 1, 1, 3], each))
-            rest.append(np.float32(random.uniform(0.5, 2, x_shape[-1])))
+            x = draws.uniform(random, x_shape, np.float32) + draws.uniform(random, each, np.float32)
+            x *= random.choice([0, 0.1, 1, 1, 3], each).astype(np.float32)
+            rest.append(random.uniform(0.5, 2, x_shape[-1]).astype(np.float32))
             coding = (_X_SCALE, terms.x_zero_point) if self.source == "given" else None
             units, scales = int8.rounded(x * rest[0], coding)
         else:
             x = draws.any_bits(random, x_shape, self.source)
             units, scales = x - np.float64(terms.x_zero_point), _X_SCALE
         sums = self.problem.expected(units, w, np.zeros(y_shape))[0]
-        y = np.float32(sums) * (terms.w_scale * scales) + terms.bias
+        y = sums.astype(np.float32) * (terms.w_scale * scales) + terms.bias
         if self.residual == "float32":
             rest.append(draws.uniform(random, y_shape, np.float32))
             y += rest[-1]
         elif self.residual:
             rest.append(draws.any_bits(random, y_shape, self.residual))
-            y += (np.float32(rest[-1]) - np.float32(terms.residual_zero_point)) * _RESIDUAL_SCALE
-        y = ACTIVATIONS[self.activation](np.float64(y))
+            y += (
+                rest[-1].astype(np.float32) - np.float32(terms.residual_zero_point)
+            ) * _RESIDUAL_SCALE
+        y = ACTIVATIONS[self.activation](y.astype(np.float64))
         if self.result != "float32":
             y = int8.to_bytes(y / _OUT_SCALE, terms.out_zero_point, self.result)
         expected = {"y": Expected(y, examples=0)}

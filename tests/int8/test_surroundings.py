@@ -26,6 +26,7 @@ LAYERS = {
     "rows in several chunks": Layer(Case(5, (), (), 9000, 70), "found"),
     "an image that threads share": Layer(IMAGES, "found"),
     "a given range": Layer(IMAGES, "given", "uint8", None, "relu"),
+    "Winograd's tiles": Layer(Case(3, (20, 19), (3, 3), 64, 64, padding=1), "found"),
     "joined groups": Layer(Case(5, (6, 5), (3, 2), 3, 4, 12, padding=1), "found"),
     "depthwise": Layer(Case(2, (9, 12), (3, 3), 1, 1, 600, padding=1), "uint8", "uint8", "uint8"),
     "depthwise finds ranges": Layer(Case(5, (7, 8), (5, 2), 1, 1, 35, 2, 1, 2), "found"),
@@ -99,6 +100,14 @@ def test_results_far_outside_a_byte_saturate(onednn, dtype):
     x, w = np.full((1, 2**16), 255, np.uint8), np.repeat(w, 2**16, 0)
     y = run(partial(jax_mkl.quantized_dense, w_scale=0.5, **options), x, w)
     np.testing.assert_array_equal(y[0, :2], [np.iinfo(dtype).min, np.iinfo(dtype).max])
+
+
+def test_mapped_floats_and_factors(onednn):
+    experiment = Layer(ROWS, "found").experiment(np.random.default_rng(3))
+    x, *shared, factors = experiment.operands
+    inner = jax.vmap(lambda x, factors: experiment.function(x, *shared, factors)["y"], (0, None))
+    y = run(jax.vmap(inner), np.stack([x, x / 2]), np.stack([factors, 2 * factors]))
+    assert_close(y, np.stack([experiment.expected["y"].value] * 2))
 
 
 def test_the_public_depthwise_layer_is_one_call_of_bytes():

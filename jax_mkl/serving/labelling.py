@@ -14,6 +14,7 @@ CALLS = frozenset(
     {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
 )
 _PRODUCTS = ("dot_general", "conv_general_dilated")
+_ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 def known_inputs(eqn: Any, is_known: Sequence[bool]) -> list[list[bool]]:
@@ -50,6 +51,8 @@ def labelled(jaxpr: Any, is_known: Sequence[bool]) -> tuple[Any, list[bool]]:
             return eqn
         if eqn.primitive.name in _PRODUCTS and any(operands):
             return frozen_weights.labelled(eqn, operands.index(True))
+        if eqn.primitive.name in _ARITHMETIC and not any(operands):
+            return frozen_weights.labelled_as_varying(eqn)
         if compat.is_operation(eqn) or not (inner := known_inputs(eqn, operands)):
             return eqn
         programs = calls.programs_in(eqn.primitive.name, eqn.params)

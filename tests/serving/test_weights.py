@@ -116,6 +116,20 @@ def test_all_shapes_share_one_copy():
     assert original() is None
 
 
+def test_one_example_is_not_folded_into_the_weights():
+    gate, up, down = (drawn(64, 64, seed=seed) for seed in range(3))
+
+    def model(x):
+        return ((jax.nn.silu(x @ gate) * (x @ up)) @ down + x) * 2
+
+    with counting_new_bytes() as new_bytes:
+        frozen = jax_mkl.freeze(model, drawn(1, 64))
+        assert [row.layer for row in frozen.explain()] == [0, 1, 2]
+        for x in drawn(1, 64), drawn(3, 64):
+            assert_close(frozen(x), model(x))
+        assert new_bytes() < 3.5 * up.nbytes
+
+
 @pytest.mark.parametrize("scale", [3.0, 0.0])
 def test_a_shape_at_which_the_weights_are_used_otherwise(scale):
     stack, scales = drawn(2, 96, 96), np.full(96, scale, np.float32)

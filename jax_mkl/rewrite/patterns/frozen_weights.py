@@ -8,10 +8,24 @@ from typing import Any
 from jax_mkl.core.compat import hooks
 
 _LABELS = ("frozen=0", "frozen=1")
+# On arithmetic with no such operand, which must not be folded into frozen weights.
+_VARYING = "varying="
 
 
 def labelled(eqn: Any, operand: int) -> Any:
-    name_stack = hooks.with_label(eqn.source_info.name_stack, _LABELS[operand])
+    return _with_label(eqn, _LABELS[operand])
+
+
+def labelled_as_varying(eqn: Any) -> Any:
+    return _with_label(eqn, _VARYING)
+
+
+def varies(eqn: Any) -> bool:
+    return _VARYING in hooks.labels(eqn.source_info.name_stack)
+
+
+def _with_label(eqn: Any, label: str) -> Any:
+    name_stack = hooks.with_label(eqn.source_info.name_stack, label)
     return eqn.replace(source_info=eqn.source_info.replace(name_stack=name_stack))
 
 

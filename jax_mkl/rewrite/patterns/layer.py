@@ -92,7 +92,14 @@ def _channel_steps(
         source = other.before_views()
         if set(source.axes.values()) - set(channels):
             break
-        steps.append(_ChannelStep(user.name, source))
+        step = _ChannelStep(user.name, source)
+        # With one example, any array has one number for each channel. Frozen weights must come out
+        # as they do for a batch, where the steps end here.
+        if frozen_weights.varies(user.eqn):
+            if step.scales:
+                break
+            folds = False
+        steps.append(step)
         here = result
     if folds and (wide := _widened(here)):
         # A norm in mixed precision is computed in float32, and then rounded back.

@@ -109,7 +109,8 @@ class Chain {
  private:
   void RunKernel(const Kernel& kernel, int threads, const Buffers& buffers) const {
     const Scratch scratch(kernel.scratch_bytes());
-    kernel.RunAndCheck(call_.threads.ForBytes(plan_->work_in_bytes).AtMost(threads), buffers, scratch.get());
+    kernel.RunAndCheck(call_.threads.ForBytes(plan_->work_in_bytes).AtMost(threads), buffers,
+                       scratch.get());
   }
 
   const Call& call_;

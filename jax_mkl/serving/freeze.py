@@ -20,6 +20,12 @@ from jax_mkl.serving.layers import FloatLayers
 from jax_mkl.serving.model import Model
 from jax_mkl.serving.signature import split_call
 
+_SYMBOLIC_ADVICE = (
+    "freeze traced the model with symbolic sizes. It must then write x.shape[0] for len(x), and a "
+    "size that slices a table needs a bound, as in "
+    'jax.export.symbolic_shape("batch, length", constraints=["length <= 512"]).'
+)
+
 
 def freeze(
     fn: Callable[..., Any],
@@ -64,7 +70,12 @@ def freeze(
             raise ValueError(f"freeze: {name} needs dtype=int8, got dtype={dtype!r}")
     check_calibration(calibration)
     example, arrays = split_call(example_args, {})
-    model = Model(original(fn)[0], example, winograd)
+    try:
+        model = Model(original(fn)[0], example, winograd)
+    except Exception as error:
+        if any(jax.export.is_symbolic_dim(size) for aval in example.avals for size in aval.shape):
+            error.add_note(_SYMBOLIC_ADVICE)
+        raise
     layers: Callable[[], FloatLayers] = partial(FloatLayers, narrow)
     if narrow == np.int8:
         with jax.core.eval_context():

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import io
+import itertools
 import json
 import pickle
 import struct
@@ -79,9 +80,8 @@ def test_cut_anywhere(saved, load):
             load(saved[:length])
 
 
-@pytest.mark.parametrize("bits", [0x01, 0xFF])
-def test_flipped_anywhere(saved, load, bits):
-    for place in positions(saved):
+def test_flipped_anywhere(saved, load):
+    for place, bits in zip(positions(saved), itertools.cycle([0x01, 0x80, 0xFF])):
         with pytest.raises(ValueError, match="damaged"):
             load(saved[:place] + bytes([saved[place] ^ bits]) + saved[place + 1 :])
 

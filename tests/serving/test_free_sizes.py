@@ -75,6 +75,12 @@ def test_constraint_on_a_size_that_no_argument_has(tmp_path):
         frozen.save(tmp_path / "model")
 
 
+@pytest.mark.parametrize("fn", [lambda x: x / len(x), lambda x: x + jnp.ones(9)[: x.shape[0]]])
+def test_model_that_cannot_be_traced_with_a_free_size_gets_advice(fn):
+    with pytest.raises(TypeError, match=r"x\.shape\[0\] for len\(x\).*constraints="):
+        jax_mkl.freeze(fn, free("length"))
+
+
 class Convolutional(nn.Module):
     @nn.compact
     def __call__(self, x):
@@ -92,10 +98,19 @@ def test_convolutions_of_any_height_and_width(dtype, tolerance, expected, tmp_pa
     x = images(2, 20, 16)[:, :14]
     fn, options = applied(Convolutional(), x), {"dtype": dtype}
     options["calibration"] = [(x,)] if dtype else None
-    model = saved(fn, free("batch, 2 * height, 2 * width, 16"), folder=tmp_path, **options)
+    # Forced, so that no layer stays in floats because of this processor's speed.
+    with jax_mkl.backend("native" if dtype else "auto"):
+        model = saved(fn, free("batch, 2 * height, 2 * width, 16"), folder=tmp_path, **options)
     calls, found = kernels(model, x)
     assert_close(found, jax.jit(fn)(x), tolerance)
     assert calls == expected
+
+
+def test_int8_weighs_its_cost_at_a_free_length():
+    x = drawn(2, 50, 64)
+    fn = applied(nn.Conv(64, (3,)), x)
+    (row,) = jax_mkl.freeze(fn, free("batch, length, 64"), dtype=np.int8).explain()
+    assert row.backend != "xla"
 
 
 def test_window_that_is_longer_than_the_size_that_routing_assumes(tmp_path):

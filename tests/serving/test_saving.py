@@ -16,6 +16,7 @@ import pytest
 from jax import lax
 
 import jax_mkl
+from jax_mkl.serving.file import program
 from tests.serving.support import (
     assert_close,
     block,
@@ -190,6 +191,12 @@ def test_keys_and_ops_that_xla_expands(reloaded):
     key, *found = reloaded(fn, *args)(*args)
     assert key == args[0]
     assert_close(found, list(jax.jit(fn)(*args)[1:]))
+
+
+def test_program_with_an_op_that_the_oldest_stablehlo_lacks(reloaded, monkeypatch, tmp_path):
+    monkeypatch.setattr(program, "_STABLEHLO_VERSION", "0.9.0")
+    assert_close(reloaded(lax.erf, drawn(3))(drawn(3)), lax.erf(drawn(3)))
+    assert b"StableHLO_v0.9.0" not in (tmp_path / "model").read_bytes()
 
 
 def test_bfloat16_and_integer_weights(reloaded):

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 from jax import lax
 
-from jax_mkl.core.backend import Backend
+from jax_mkl.core.backend import Backend, is_forced
 from jax_mkl.core.routing import BYTES, KERNEL_FLOATS, is_ruled_out
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.general import Recognized, channels_last, recognize
@@ -41,7 +42,10 @@ def replace_all(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd)
 def _is_frozen(node: Node, backend: Backend) -> bool:
     """It is a layer at every size, so that all sizes share its folded weights."""
     of_bytes = node.inputs[0].dtype in BYTES
-    has_kernel = backend == "auto" and (of_bytes or node.output.dtype in KERNEL_FLOATS)
+    # A forced backend goes by the rule, but that knows no symbolic geometry.
+    is_symbolic = any(map(jax.export.is_symbolic_dim, node.inputs[0].shape))
+    is_wanted = backend == "auto" or (is_forced(backend) and is_symbolic)
+    has_kernel = is_wanted and (of_bytes or node.output.dtype in KERNEL_FLOATS)
     return has_kernel and _has_frozen_filter(node)
 
 

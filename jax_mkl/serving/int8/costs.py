@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jax_mkl.core.backend import is_forced
+from jax_mkl.core.custom_call import nominal_sizes
 from jax_mkl.core.packing import AS_GIVEN, BYTE_DEPTH, FLOAT_DEPTH, Packing
 from jax_mkl.core.routing import Declined, Route, element_count
 from jax_mkl.ops.conv import routes
@@ -67,7 +68,7 @@ def why_slower(layer: FrozenLayer, reads_bytes: bool, writes_bytes: bool) -> str
     in_bytes = time(_BYTES, _products(padded, route) / _rate(route))
     widening = _WIDENING * (layer.x.dtype != np.float32)
     if not reads_bytes:
-        example = math.prod(layer.geometry.output_spatial) or 1
+        example = math.prod(nominal_sizes(layer.geometry.output_spatial)) or 1
         in_bytes += inputs * (_ROUNDING + widening) + _ROUNDING_AN_EXAMPLE / example
     # If this layer gave floats, the next would have to round them.
     in_bytes += outputs * (-_ROUNDING if writes_bytes else widening)

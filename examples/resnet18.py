@@ -1,10 +1,14 @@
-"""A pretrained ResNet-18 in stock Flax gives the same logits after `enable()`, sooner.
+"""A pretrained ResNet-18 in stock Flax gives the same logits after `freeze`, sooner.
 
     pip install ".[examples]"
     python examples/resnet18.py
 
 The weights are timm/resnet18.a1_in1k from the Hugging Face Hub, a download of 47 MB.
 """
+
+import tempfile
+from functools import partial
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -73,22 +77,25 @@ def load_images():
     return (photos - MEAN) / DEVIATION
 
 
-def measure(name, apply, variables, images):
-    predict = jax.jit(apply)
-    logits = np.asarray(predict(variables, images))
-    (time,) = milliseconds(lambda: predict(variables, images), turns=5)
-    print(f"{name:12} {time:6.1f} ms, ImageNet classes {logits.argmax(-1).tolist()}")
-    return logits
-
-
 def main():
     model, variables, images = ResNet18(), load_variables(), load_images()
-    print(jax_mkl.explain(model.apply, variables, images), end="\n\n")
-    stock = measure("stock", model.apply, variables, images)
-    jax_mkl.enable()
-    enabled = measure("enabled", model.apply, variables, images)
-    print(f"The logits differ by at most {np.abs(enabled - stock).max():.1e}.")
-    np.testing.assert_allclose(enabled, stock, rtol=0, atol=1e-3)
+    frozen = jax_mkl.freeze(lambda x: model.apply(variables, x), images)
+    print(frozen.explain(), end="\n\n")
+
+    with tempfile.TemporaryDirectory() as folder:
+        frozen.save(path := Path(folder, "resnet18.frozen"))
+        loaded = jax_mkl.load(path)
+
+    stock = partial(jax.jit(model.apply), variables)
+    expected = stock(images)
+    for name, predict in {"stock": stock, "frozen": frozen, "loaded": loaded}.items():
+        logits = predict(images)
+        (time,) = milliseconds(partial(predict, images), turns=5)
+        print(
+            f"{name:6} {time:6.1f} ms, ImageNet classes {logits.argmax(-1).tolist()}, "
+            f"logits within {abs(logits - expected).max():.0e} of stock"
+        )
+        np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
 
 
 if __name__ == "__main__":

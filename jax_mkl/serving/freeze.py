@@ -45,9 +45,10 @@ def freeze(
         *example_args: Arguments of a typical call. A ``jax.ShapeDtypeStruct`` can stand for an
             array. A call with other shapes compiles again, and shares the weights.
         dtype: ``bfloat16`` or ``int8``, for the convolutions and dense layers. Arguments and
-            results keep their own dtypes.
+            results keep their own dtypes. A layer that int8 would make slower stays in floating
+            point, and ``explain()`` says so.
         calibration: For ``int8``, tuples of arguments from which to take the activations' scales.
-            Without them, scales are found at each call, for each example alone.
+            They are read once. Without them, scales are found at each call, for each example alone.
         winograd: Allows Winograd's F(4x4, 3x3), which is faster and has a larger rounding error.
         keep_float: For ``int8``, layers that stay in floating point. Each entry is a layer's number
             in ``explain()``, which may count from the end, or a pattern such as ``"block*/conv1"``
@@ -59,6 +60,9 @@ def freeze(
         >>> frozen = jax_mkl.freeze(lambda x: jax.nn.relu(x @ w), x)
         >>> frozen(jnp.ones((5, 64))).shape
         (5, 32)
+        >>> small = jax_mkl.freeze(lambda x: x @ w, x, dtype=jnp.int8, calibration=[(x,)])
+        >>> round(small(x)[0, 0].item())
+        64
     """
     if not callable(fn):
         raise TypeError(f"freeze: fn must be callable, got {fn!r}")

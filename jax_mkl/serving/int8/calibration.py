@@ -11,7 +11,6 @@ import numpy as np
 from jax_mkl.serving.int8.sites import Filter
 from jax_mkl.serving.int8.statistics import Channels, Range, Statistics
 from jax_mkl.serving.int8.survey import Seen, Survey
-from jax_mkl.serving.known import own_copy
 from jax_mkl.serving.signature import Signature, split_call
 
 # Each holds a trace of the model.
@@ -42,7 +41,7 @@ def calibrate(
 ) -> tuple[Statistics, Sample]:
     """The statistics of the ``watched`` layers, and the first call."""
     statistics, first, survey_of = Statistics(), None, lru_cache(_SURVEYS_KEPT)(survey_of)
-    for name, signature, arrays in _calls(calibration, example):
+    for name, signature, arrays in _calls(calibration):
         try:
             survey = survey_of(signature)
         except Exception as error:
@@ -50,8 +49,8 @@ def calibrate(
                 f"freeze: fn cannot be called with {name}, whose arrays are {_types(signature)} "
                 f"where the example's are {_types(example)}: {error}"
             ) from error
-        # A loader may fill the same buffer again while an op still reads it.
-        arrays = list(map(own_copy, arrays))
+        # A loader may fill its buffer again, and the first call is kept.
+        arrays = [np.array(each) if isinstance(each, np.ndarray) else each for each in arrays]
         survey.run(arrays, partial(_record, statistics, watched, name))
         first = first or Sample(survey, arrays)
     if first is None:
@@ -62,7 +61,7 @@ def calibrate(
     return statistics, first
 
 
-def _calls(calibration: Any, example: Signature) -> Iterator[tuple[str, Signature, list[Any]]]:
+def _calls(calibration: Any) -> Iterator[tuple[str, Signature, list[Any]]]:
     for index, args in enumerate(calibration):
         name = f"calibration[{index}]"
         if not isinstance(args, tuple | list):

@@ -16,15 +16,13 @@ from jax_mkl.core.activation import Activation
 from jax_mkl.core.window import Window
 from jax_mkl.ops.int8 import between
 from jax_mkl.ops.int8.between import Coding
+from jax_mkl.ops.int8.layers import MOST_PRODUCTS
 from jax_mkl.ops.pool.geometry import Reduction
 from jax_mkl.ops.pool.primitives import avg_pool_op, max_pool_op
 from jax_mkl.rewrite.graph import Node, Value
 from jax_mkl.serving.int8.coded import Coded
 from jax_mkl.serving.int8.statistics import Range
 from jax_mkl.serving.staging import Scope
-
-# XLA's own are for what our kernels do not take, and int32 holds the sum of this many bytes.
-_LARGEST_WINDOW = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,7 +166,7 @@ def _summing(nodes: tuple[Node, ...], window: Window, divisor: float, op: str) -
     (x,), rank, shape = nodes[0].inputs, len(window.shape), nodes[-1].output.shape
     if not 0 < rank <= 3 or any(map(jax.export.is_symbolic_dim, x.shape[-rank - 1 :])):
         return None
-    if not 0 < window.size <= _LARGEST_WINDOW or np.min(window.padding) < 0:
+    if not 0 < window.size <= MOST_PRODUCTS or np.min(window.padding) < 0:
         return None
 
     def run(operands: Sequence[Coded], out: Coding) -> list[jax.Array]:

@@ -18,6 +18,7 @@ from jax_mkl.serving.int8.sites import Use
 from jax_mkl.serving.int8.statistics import Channels
 from jax_mkl.serving.known import Known, Store
 
+# Channels that are smaller than the largest by more than this count as being that small.
 _WIDEST_SPREAD = 2**10
 
 _pack = jax.jit(Packing.pack, static_argnums=0)

@@ -61,6 +61,16 @@ def test_there_is_no_error_without_real_data(x):
     assert (row.dtype, row.error) == (np.int8, None)
 
 
+def test_calibration_takes_every_kind_of_argument():
+    def scaled(inputs, factor, key, negates):
+        x = inputs["x"] * factor + jax.random.uniform(key)
+        return (-x if negates else x) @ W["head"]
+
+    args = {"x": X}, 2.0, jax.random.key(0), True
+    frozen = in_int8(scaled, *args, calibration=[list(args)])
+    assert frozen.explain()[-1].error == pytest.approx(distance(frozen(*args), scaled(*args)), 1e-3)
+
+
 def test_an_example_call_with_effects_is_not_run():
     calls = []
 

@@ -22,7 +22,8 @@ def shape_at(shape: Sequence[Any], value: int) -> tuple[int, ...] | None:
     sizes = list(shape)
     for axis, size in enumerate(shape):
         if jax.export.is_symbolic_dim(size):
-            sizes[axis] = int(size._evaluate(dict.fromkeys(size._get_vars(), value)))
+            values: Any = dict.fromkeys(size._get_vars(), value)
+            sizes[axis] = int(size._evaluate(values))
             if sizes[axis] < 1:
                 return None
     return tuple(sizes)

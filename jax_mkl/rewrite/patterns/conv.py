@@ -23,7 +23,8 @@ def replace_all(graph: Graph, backend: Backend, fuses: bool, winograd: Winograd)
     for node in graph.named("conv_general_dilated"):
         rule = single.ask(node, backend, winograd=winograd)
         options: dict[str, Any] = {"winograd": winograd, "is_frozen": _has_frozen_filter(node)}
-        found = recognize(*(value.aval for value in node.inputs), **node.params, **options)
+        lhs, rhs = (value.aval for value in node.inputs)
+        found = recognize(lhs, rhs, **node.params, **options)
         is_layer = (
             isinstance(found, Recognized)
             and found.op is not primitives.filter_grad

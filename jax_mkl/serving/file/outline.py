@@ -18,7 +18,7 @@ from jax_mkl.serving.signature import Static
 
 Outline = Any
 
-_KINDS = {tuple: "tuple", list: "list", dict: "dict", OrderedDict: "ordered dict"}
+_KINDS: dict[type, str] = {tuple: "tuple", list: "list", dict: "dict", OrderedDict: "ordered dict"}
 _KEYS = (str, int, float, bool, type(None))
 
 

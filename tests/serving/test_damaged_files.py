@@ -203,6 +203,12 @@ def test_custom_call_that_is_not_allowed(saved, load, target):
         load(with_module(saved, renamed))
 
 
+@pytest.mark.parametrize("kept", [0, 3, 40, -40])
+def test_module_that_is_cut_under_a_right_checksum(saved, load, kept):
+    with pytest.raises(ValueError, match="program that this JAX cannot read"):
+        load(with_module(saved, lambda exported: exported.mlir_module_serialized[:kept]))
+
+
 def test_stablehlo_is_the_oldest_jaxs_and_a_later_one_is_named(saved, load):
     def later(exported):
         assert b"StableHLO_v1.17.0" in exported.mlir_module_serialized

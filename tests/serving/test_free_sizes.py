@@ -18,8 +18,9 @@ nn = library("flax.linen")
 
 
 def applied(module, *args):
-    variables = jax.eval_shape(module.init, jax.random.key(0), *args)
-    return partial(module.apply, jax.tree.map(lambda leaf: drawn(*leaf.shape) / 2, variables))
+    leaves, structure = jax.tree.flatten(jax.eval_shape(module.init, jax.random.key(0), *args))
+    weights = (drawn(*leaf.shape, seed=seed) / 4 for seed, leaf in enumerate(leaves))
+    return partial(module.apply, structure.unflatten(weights))
 
 
 class Transformer(nn.Module):

@@ -44,6 +44,9 @@ def _outline(tree: Any) -> Outline:
         return tree and tree.entry
     pairs, static = flatten_one_level_with_keys(tree)
     paths = [path for path, _ in pairs]
+    if isinstance(tree, tuple) and isinstance(static, type) and hasattr(tree, "_fields"):
+        # JAX 0.10 gives all the fields of a named tuple one name.
+        paths = list(map(GetAttrKey, tree._fields))
     node: dict[str, Any] = {"items": [_outline(child) for _, child in pairs]}
     if type(tree) in _KINDS:
         node["kind"] = _KINDS[type(tree)]

@@ -57,6 +57,8 @@ def deserialised(program: bytes) -> tuple[jax.export.Exported, str | None]:
     if exported.platforms != ("cpu",) or exported.nr_devices != 1 or has_effects:
         raise ValueError("it is not a pure function for one CPU")
     with _module_of(exported) as module:
+        if "main" not in ir.SymbolTable(module.operation):
+            raise ValueError("it has no main function")
         return exported, _forbidden_op(module)
 
 
@@ -66,7 +68,8 @@ def _module_of(exported: jax.export.Exported) -> Iterator[Any]:
         # Errors are raised too, and would otherwise be printed.
         handler = context.attach_diagnostic_handler(lambda _: True)
         try:
-            yield exported.mlir_module(serialized=False)
+            # `exported.mlir_module` crashes JAX 0.10 on bytes that it cannot read.
+            yield stablehlo.deserialize_portable_artifact(context, exported.mlir_module_serialized)
         finally:
             handler.detach()
 

@@ -60,8 +60,9 @@ def freeze(
         >>> frozen = jax_mkl.freeze(lambda x: jax.nn.relu(x @ w), x)
         >>> frozen(jnp.ones((5, 64))).shape
         (5, 32)
-        >>> small = jax_mkl.freeze(lambda x: x @ w, x, dtype=jnp.int8, calibration=[(x,)])
-        >>> round(small(x)[0, 0].item())
+        >>> wide = jnp.ones((64, 512))
+        >>> quantised = jax_mkl.freeze(lambda x: x @ wide, x, dtype=jnp.int8, calibration=[(x,)])
+        >>> round(quantised(x)[0, 0].item())
         64
     """
     if not callable(fn):

@@ -16,6 +16,7 @@ from jax_mkl.core.custom_call import nominal_sizes
 from jax_mkl.core.packing import AS_GIVEN, BYTE_DEPTH, FLOAT_DEPTH, Packing
 from jax_mkl.core.routing import Declined, Route, element_count
 from jax_mkl.ops.conv import routes
+from jax_mkl.ops.conv.costs import TINY
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.packed import packed_conv
 from jax_mkl.ops.int8.primitive import Terms, quantized_conv
@@ -55,6 +56,8 @@ def why_slower(layer: FrozenLayer, reads_bytes: bool, writes_bytes: bool) -> str
     pixels = max(element_count(layer.node.output.aval) // outputs, 1)
     inputs = element_count(layer.x.aval) / pixels
     weights = math.prod(packing.shape)
+    if pixels * weights < TINY:
+        return "int8 would be slower, since it is too small to repay a custom call"
 
     def time(prices: _Prices, products: float) -> float:
         if packing.depth == AS_GIVEN:

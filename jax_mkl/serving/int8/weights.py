@@ -63,7 +63,7 @@ def quantise(
             means = channels.means.astype(np.float32).reshape(count, -1)
             by_group = errors.reshape(shape[-2], count, -1)
             corrections[use] = np.einsum("igo,gi->go", by_group, means).ravel()
-    inverse = partial(_restored, packing, scales, factors, weights.shape, geometry)
+    inverse = partial(_restored, packing, scales, factors, geometry)
     data = store.adopt(_pack(packing, codes.reshape(shape)), weights, inverse)
     tap_sums = None if is_depthwise else codes.sum(1, np.int32)
     return Quantised(data, count, scales, tap_sums, factors, corrections)
@@ -95,15 +95,18 @@ def _restored(
     packing: Packing,
     scales: np.ndarray,
     factors: np.ndarray | None,
-    shape: Sequence[int],
     geometry: Geometry,
     results: Sequence[Any],
     _: Sequence[Any],
 ) -> jax.Array:
-    w = packing.unpack(results[0]) * jnp.broadcast_to(scales, packing.shape)
+    w = np.asarray(packing.unpack(results[0])) * scales
     if factors is not None:
-        w *= jnp.broadcast_to(_for_each_weight(factors, packing.groups, len(scales)), w.shape)
-    # Joining groups only places the weights among zeros, so its transpose undoes it.
-    original = jax.ShapeDtypeStruct(shape, np.float32)
-    (plain,) = jax.linear_transpose(lambda w: groups.merged(w, geometry)[0], original)(w)
-    return jnp.asarray(plain)
+        w *= _for_each_weight(factors, packing.groups, len(scales))
+    # Among the inputs of joined groups, each output reads those of its own.
+    joined = geometry.groups // packing.groups
+    outputs = np.arange(len(scales))
+    own = outputs // (len(scales) // geometry.groups) % joined
+    w = np.moveaxis(
+        w.reshape(*packing.window, joined, -1, len(scales))[..., own, :, outputs], 0, -1
+    )
+    return jnp.asarray(np.moveaxis(w, (-1, -2), (0, 1)) if geometry.filter_first else w)

@@ -5,6 +5,7 @@ this machine would run. The other figures were fitted to about 60 kinds of layer
 """
 
 import math
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from jax_mkl.ops.conv.costs import TINY
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.packed import packed_conv
 from jax_mkl.ops.int8.primitive import Terms, quantized_conv
+from jax_mkl.rewrite.graph import Value
 from jax_mkl.serving.int8.weights import packing_of
 from jax_mkl.serving.layers import FrozenLayer
 
@@ -39,11 +41,16 @@ _BYTES = _Prices(input=1, output=16, weight=1.5, depthwise_tap=1.3, depthwise_ou
 _ROUNDING, _ROUNDING_AN_EXAMPLE = 13, 1900
 # For each element of a half type, since the kernels for bytes read and write float32.
 _WIDENING = 8
+# For each float of an array that is too large for the cache, unless a chain of layers avoids it.
+_STORING, _FEWEST_STORED = 8, 2**18
 # How many times as fast as floats a kernel multiplies, by a part of its name.
 _RATES = {"amx": 8, "_vnni": 3.5, "_pairs": 2, "winograd": 1.45}
 
 
-def why_slower(layer: FrozenLayer, reads_bytes: bool, writes_bytes: bool) -> str | None:
+def why_slower(
+    layer: FrozenLayer, in_bytes: Container[Value], in_floats: Iterable[FrozenLayer]
+) -> str | None:
+    """For the values that would be bytes, and the layers of its program that are not in int8."""
     packing, backend = packing_of(layer.weights, layer.geometry), layer.node.params["backend"]
     route = _route_for_bytes(layer, packing)
     if isinstance(route, Declined):
@@ -66,20 +73,31 @@ def why_slower(layer: FrozenLayer, reads_bytes: bool, writes_bytes: bool) -> str
             products += outputs * prices.output
         return products + inputs * prices.input + weights / pixels * prices.weight
 
-    in_floats = time(_FLOATS, _products_in_floats(layer, packing))
+    products = _products_in_floats(layer, packing)
+    before = time(_FLOATS, products) - _chained(layer, in_floats) / pixels * _STORING
     padded = replace(packing, shape=(*packing.window, -packing.inputs // 4 * -4, outputs))
-    in_bytes = time(_BYTES, _products(padded, route) / _rate(route))
+    after = time(_BYTES, _products(padded, route) / _rate(route))
     widening = _WIDENING * (layer.x.dtype != np.float32)
-    if not reads_bytes:
+    if layer.x not in in_bytes:
         example = math.prod(nominal_sizes(layer.geometry.output_spatial)) or 1
-        in_bytes += inputs * (_ROUNDING + widening) + _ROUNDING_AN_EXAMPLE / example
+        after += inputs * (_ROUNDING + widening) + _ROUNDING_AN_EXAMPLE / example
     # If this layer gave floats, the next would have to round them.
-    in_bytes += outputs * (-_ROUNDING if writes_bytes else widening)
-    if in_bytes < in_floats:
+    after += outputs * (-_ROUNDING if layer.node.output in in_bytes else widening)
+    if after < before:
         return None
-    if _products_in_floats(layer, packing) < weights and packing.depth != AS_GIVEN:
+    if products < weights and packing.depth != AS_GIVEN:
         return "int8 would be slower, since floats have a faster kernel for this shape"
     return "int8 would be slower, since it has too few products for each input and output"
+
+
+def _chained(layer: FrozenLayer, in_floats: Iterable[FrozenLayer]) -> int:
+    """How many elements it would hand to or take from a depthwise layer, in one call with it."""
+    if layer.geometry.rank != 2 or layer.geometry.window.size != 1:
+        return 0
+    depthwise = [each for each in in_floats if each.geometry.groups == each.x.shape[-1] > 1]
+    shared = {layer.x, layer.node.output} & {v for d in depthwise for v in (d.x, d.node.output)}
+    sizes = (element_count(value.aval) for value in shared if value.sole_user)
+    return sum(size for size in sizes if size >= _FEWEST_STORED)
 
 
 def _rate(route: Route) -> float:

@@ -120,8 +120,9 @@ def _slower(
     for scope, sites in survey.scopes:
         in_int8 = {node: site for node, site in sites.items() if site.filter not in reasons}
         codings = find_regions(scope, in_int8, statistics, ranging).codings
-        for node, site in in_int8.items():
-            if why := costs.why_slower(site.layer, site.layer.x in codings, node.output in codings):
+        in_floats = [site.layer for node, site in sites.items() if node not in in_int8]
+        for site in in_int8.values():
+            if why := costs.why_slower(site.layer, codings, in_floats):
                 found[site.filter] = why
     return found
 

@@ -6,8 +6,9 @@ import jax_mkl
 from jax_mkl_native import _extension
 
 jax.config.update("jax_num_cpu_devices", 4)
-# Four devices give XLA four threads. Kernels are tested with all of them, even on fewer cores.
-_extension.limit_threads(max(_extension.thread_limit(), 4))
+# Four devices give XLA at least four threads. Kernels take four on any number of cores, since the
+# choice of some depends on that. The sweep and the planner's tests cover other counts.
+_extension.limit_threads(4)
 
 # `pytest --hypothesis-profile=thorough` searches much further, with fresh seeds.
 settings.register_profile(

@@ -91,7 +91,7 @@ class Recorder(Layers):
 LAYERS = list(dict.fromkeys(c for m in SUITE.rows for c in Recorder(m.network, m.shape).cases))
 
 DIRECTIONS = ["conv", "conv_input_grad", "conv_filter_grad"]
-KINDS = [*DIRECTIONS, *(f"winograd_{name}" for name in DIRECTIONS), "packed_conv"]
+KINDS = [prefix + name for prefix in ("", "winograd_") for name in (*DIRECTIONS, "packed_conv")]
 FILTER_GRADS = [kind for kind in KINDS if kind.endswith("filter_grad")]
 each_kind = pytest.mark.parametrize("kind", KINDS)
 each_server = pytest.mark.parametrize("machine", SERVERS, ids=lambda machine: machine.isa)
@@ -191,7 +191,7 @@ def test_the_longest_share_is_within_15_percent_of_an_even_one(kind, machine):
     )
 
 
-# Packed weights are left out: they take Winograd's algorithm only with tiles for every thread.
+# Without the keyword, packed weights take Winograd's algorithm only with tiles for every thread.
 @each_server
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "packed_conv"])
 def test_the_kernel_does_not_depend_on_the_threads(kind, machine):
@@ -270,7 +270,7 @@ def test_the_models_blocks_fit_the_caches(kind, isa):
 
 @st.composite
 def large_cases(draw, kind):
-    winograd, packed = kind.startswith("winograd"), kind == "packed_conv"
+    winograd, packed = kind.startswith("winograd"), kind.endswith("packed_conv")
     rank = draw(st.integers(1 + winograd, 3))
     window = [draw(st.integers(1, (129, 11, 5)[rank - 1])) for _ in range(rank)]
     if winograd:
@@ -320,7 +320,8 @@ def test_blocks_grow_with_the_second_level_cache(kind, isa):
         for size in (256, 1024, 2048)
     )
     assert 2 * small <= medium <= large
-    assert large >= 4 * small
+    # Packed weights come in whole lines, and each of Winograd's points has one more as padding.
+    assert large >= (3.9 if kind == "winograd_packed_conv" else 4) * small
 
 
 @pytest.mark.parametrize("isa", ISAS)

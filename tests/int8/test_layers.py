@@ -78,6 +78,8 @@ KINDS = {
     "padding summed": (Case(3, (7, 7), (3, 3), 401, 33, padding=1), np.uint8, 9, np.int8, np.uint8),
     "groups": (Case(2, (5, 5), (3, 3), 6, 70, 3, padding=4), np.int8, 255, np.int8, np.float32),
     "depthwise": (Case(2, (9, 9), (3, 3), 1, 1, 35, padding=1), np.uint8, 255, np.uint8, np.int8),
+    "joined groups": (Case(2, (4, 4), (3, 3), 8, 5, 6, padding=1), np.int8, 3, np.int8, None, True),
+    "thin groups": (Case(2, (4, 4), (3, 3), 3, 2, 7, padding=1), np.int8, 3, np.uint8, np.int8),
     "no input": (Case(2, (4,), (2,), 0, 9), np.int8, 5, None, None),
 }
 

@@ -110,9 +110,19 @@ def test_mapped_floats_and_factors(onednn):
     assert_close(y, np.stack([experiment.expected["y"].value] * 2))
 
 
-def test_the_public_depthwise_layer_is_one_call_of_bytes():
-    layer = partial(jax_mkl.quantized_conv, x_scale=1, w_scale=1, groups=8, out_scale=1)
-    assert custom_calls(layer, X, random_bytes((3, 3, 1, 8))) == ["quantized_conv"]
+@pytest.mark.parametrize(
+    ("groups", "inputs", "outputs", "target"),
+    [
+        (8, 1, 1, "quantized_conv"),
+        (4, 8, 8, "quantized_conv"),
+        (4, 4, 4, "conv"),
+        (7, 8, 3, "conv"),
+    ],
+)
+def test_public_thin_groups_take_the_faster_kernel(native, groups, inputs, outputs, target):
+    layer = partial(jax_mkl.quantized_conv, x_scale=1, w_scale=1, groups=groups, out_scale=1)
+    x, w = random_bytes((1, 4, 4, groups * inputs)), random_bytes((3, 3, inputs, groups * outputs))
+    assert custom_calls(layer, x, w) == [target]
 
 
 X, CODING = random_bytes((2, 4, 6, 8), np.uint8), Coding(np.uint8, 0.5, 7)

@@ -38,8 +38,8 @@ from jax_mkl.ops.conv.packed import packed_conv
 # (op, the input's shape, the filter's shape) -> the layer, checked.
 Describe: TypeAlias = Callable[[str, Shape, Shape], tuple[Geometry, Layout]]
 
-# Thin groups of bytes with up to so many weights for each output are joined at each call.
-_FEW_PRODUCTS = 514
+# float32 holds any sum of this many products of bytes exactly.
+_EXACT_PRODUCTS = 2**24 // (255 * 128)
 
 
 def pack_weights(
@@ -93,10 +93,9 @@ def best_packing(shape: Shape, dtype: Any, geometry: Geometry) -> Packing:
     packing = Packing(shape, geometry.filter_first, geometry.groups, AS_GIVEN)
     thin = packing.outputs <= BLOCK_OUTPUTS // 2
     if dtype == np.int8:
-        few = geometry.window.size * packing.inputs <= _FEW_PRODUCTS
-        return (
-            packing if thin and few and geometry.groups > 1 else replace(packing, depth=BYTE_DEPTH)
-        )
+        exact = geometry.window.size * packing.inputs <= _EXACT_PRODUCTS
+        stays = thin and exact and geometry.groups > 1
+        return packing if stays else replace(packing, depth=BYTE_DEPTH)
     return replace(packing, depth=FLOAT_DEPTH) if dtype == np.float32 and not thin else packing
 
 

@@ -20,6 +20,20 @@ def is_plain(w: Shaped, geometry: Geometry) -> bool:
     return len(w.shape) == geometry.instance_axes + geometry.rank + 2
 
 
+def _joined_count(groups: int, outputs: int) -> int:
+    fitting = range(1, BLOCK_OUTPUTS // max(outputs, 1) + 1)
+    return max((count for count in fitting if groups % count == 0), default=1)
+
+
+def suit_bytes(groups: int, inputs: int, outputs: int) -> bool:
+    """Whether thin groups with these channels are faster here than on float32's kernel for them.
+
+    Joined groups multiply many zeros. Only whole pairs of steps and most of a block repay that.
+    """
+    fills_block = _joined_count(groups, outputs) * outputs > BLOCK_OUTPUTS // 2
+    return inputs == outputs == 1 or (fills_block and inputs % (2 * BYTE_DEPTH) == 0)
+
+
 def merged(w: jax.Array, geometry: Geometry) -> tuple[jax.Array, Geometry]:
     """The same layer as ``(*window, in, out)``, with thin groups joined until they fill a block.
 
@@ -29,8 +43,7 @@ def merged(w: jax.Array, geometry: Geometry) -> tuple[jax.Array, Geometry]:
         w, geometry = jnp.moveaxis(w, (0, 1), (-1, -2)), replace(geometry, filter_first=False)
     *window, inputs, channels = w.shape
     groups, outputs = geometry.groups, channels // geometry.groups
-    fitting = range(1, BLOCK_OUTPUTS // max(outputs, 1) + 1)
-    count = max((count for count in fitting if groups % count == 0), default=1)
+    count = _joined_count(groups, outputs)
     if count == 1 or inputs == outputs == 1:
         return w, geometry
     own = jnp.eye(count, dtype=w.dtype).reshape(count, 1, 1, count, 1)

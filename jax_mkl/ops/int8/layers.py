@@ -13,15 +13,15 @@ from jax_mkl.core import arguments
 from jax_mkl.core.activation import ActivationLike, parse_activation
 from jax_mkl.core.arguments import Ints
 from jax_mkl.core.blocked import Blocked
-from jax_mkl.core.packing import BYTE_DEPTH
+from jax_mkl.core.packing import AS_GIVEN, BYTE_DEPTH
 from jax_mkl.core.routing import BYTES
 from jax_mkl.core.window import Padding
-from jax_mkl.ops.conv import layer
+from jax_mkl.ops.conv import layer, primitives
 from jax_mkl.ops.conv.formulas import Epilogue
-from jax_mkl.ops.conv.weights import Describe, parse_weights
+from jax_mkl.ops.conv.weights import Describe, best_packing, parse_weights
 from jax_mkl.ops.int8 import primitive
-from jax_mkl.ops.int8.groups import arranged
-from jax_mkl.ops.int8.scales import byte_array, byte_type, parse_scale, parse_zero_point
+from jax_mkl.ops.int8.groups import arranged, suit_bytes
+from jax_mkl.ops.int8.scales import byte_array, byte_type, centered, parse_scale, parse_zero_point
 
 # int32 holds any sum of this many products.
 MOST_PRODUCTS = 2**16
@@ -177,6 +177,15 @@ def _apply(
     rest = [*terms] if residual is None else [*terms, residual]
     epilogue = Epilogue(True, residual is not None, parse_activation(op, activation, np.float32))
 
+    is_thin = best_packing(packing.shape, w.dtype, geometry).depth == AS_GIVEN
+    if is_thin and not suit_bytes(packing.groups, packing.inputs, packing.outputs):
+        # Such groups have a float32 kernel that fills its vectors, and their sums are exact in it.
+        units = centered(x, x_zero_point), packing.unpack(w)
+        factors = (array.astype(jnp.float32) for array in units)
+        exact = replace(geometry, precision=jax.lax.Precision.HIGHEST)
+        sums = primitives.apply_filter(primitives.forward, *factors, geometry=exact)
+        y = primitive.finish(sums, *rest, geometry=geometry, epilogue=epilogue, dtype=dtype)
+        return layer.from_channels_last(y, layout)
     if packing.depth == BYTE_DEPTH:
         geometry = replace(geometry, filter_first=False)
     else:

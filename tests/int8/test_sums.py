@@ -29,6 +29,7 @@ def kernels_of(case, backend):
         results = jax.tree.map(np.asarray, run(function, *experiment.operands))
         equations = function.trace(*experiment.operands).jaxpr.eqns
         kernels = [route_of(eqn).kernel for eqn in equations if eqn.primitive in OPS]
+    assert kernels
     assert not list(experiment.faults(results))
     return kernels
 
@@ -94,8 +95,10 @@ def check_matmuls():
 
 def test_onednn_is_exact():
     # Without VNNI only its reference kernel can run, and only under this setting.
+    # On AVX-512 it would offer one that saturates instead, and fail its trial.
+    cap = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if ISA == "AVX512_CORE" else {}
     code = "from tests.int8.test_sums import check_matmuls; check_matmuls()"
-    run_python("-c", code, JAX_MKL_ONEDNN_TRUST="trial", JAX_MKL_GUARD="1")
+    run_python("-c", code, JAX_MKL_ONEDNN_TRUST="trial", JAX_MKL_GUARD="1", **cap)
 
 
 @pytest.mark.kernel

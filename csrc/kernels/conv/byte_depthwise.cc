@@ -135,14 +135,7 @@ class ByteDepthwise final : public Kernel {
         sum(span, weights, sums + done * stride_, stride_);
       }
       const int64_t offset = some.begin * p_.groups + channels.begin;
-      if (!p_.integer()) {
-        gemm::Finish(epilogue, {sums, stride_, some.size(), channels, offset, p_.groups});
-        continue;
-      }
-      for (int64_t i = 0; i < some.size(); ++i) {
-        std::copy_n(sums + i * stride_, channels.size(),
-                    static_cast<int32_t*>(buffers.result) + offset + i * p_.groups);
-      }
+      gemm::Finish(epilogue, {sums, stride_, some.size(), channels, offset, p_.groups});
     }
   }
 

@@ -41,7 +41,7 @@ bool MissesDilatedRows(const Usage& usage, const Problem& problem) {
 // Half types are multiplied in pairs, or on AMX in rows of 32. A short pair or row is filled from
 // the next pixel and meets zero weights, so an infinity there gives NaN here (oneDNN#5717).
 bool MultipliesNeighboursByZero(const Usage& usage, const Problem& problem) {
-  if (usage.dtype == DType::kF32 || problem.filter_grad()) return false;
+  if (usage.dtype == DType::kF32 || IsByte(usage.dtype) || problem.filter_grad()) return false;
   if (Mentions(usage, "_dw")) return false;  // Each lane has a channel of its own.
   const int64_t depth = problem.forward() ? problem.inputs : problem.outputs;
   const bool short_row = problem.taps() == 1 ? depth > 32 && depth % 32 != 0 : depth < 16;

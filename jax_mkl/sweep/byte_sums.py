@@ -8,14 +8,12 @@ import numpy as np
 
 from jax_mkl.core.backend import Backend
 from jax_mkl.core.packing import BYTE_DEPTH, Packing
-from jax_mkl.core.window import Window
 from jax_mkl.ops.conv.formulas import Epilogue
-from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.ops.int8 import sums
 from jax_mkl.ops.int8.primitive import Terms, quantized_conv
 from jax_mkl.ops.int8.weights import PAIR_BOUND
 from jax_mkl.sweep import draws
-from jax_mkl.sweep.conv import KERNELS, draw_problem
+from jax_mkl.sweep.conv import KERNELS, draw_problem, geometry_of
 from jax_mkl.sweep.draws import between, chance, pick
 from jax_mkl.sweep.experiment import BOTH_OWNERS, Case, Expected, Experiment
 from jax_mkl.sweep.oracles.conv import Convolution
@@ -60,12 +58,6 @@ def _with_bounded_pairs(w: np.ndarray) -> np.ndarray:
     return w.astype(np.int8)
 
 
-def _geometry(problem: Convolution, filter_first: bool = False) -> Geometry:
-    options = problem.options
-    window = Window(problem.window, options["strides"], options["dilation"], options["padding"])
-    return Geometry(window, problem.spatial, problem.groups, filter_first)
-
-
 def _exactly(value: np.ndarray) -> Expected:
     return Expected(value.astype(np.int64).astype(np.int32))
 
@@ -99,7 +91,7 @@ class PackedSums:
             Packing(w.shape, False, self.problem.groups, BYTE_DEPTH).pack(w),
             *Terms(row, row, one, zero_point, one, none, one, none),
             *tap_sums,
-            geometry=_geometry(self.problem),
+            geometry=geometry_of(self.problem),
             epilogue=Epilogue(bias=True),
             dtype=np.dtype(np.int32),
             bounded_pairs=self.bounded_pairs,
@@ -130,7 +122,7 @@ class PlainSums:
 
     def _sums(self, x: Any, w: Any, dy: Any) -> dict[str, jax.Array]:
         params: dict[str, Any] = {
-            "geometry": _geometry(self.problem, self.filter_first),
+            "geometry": geometry_of(self.problem, self.filter_first),
             "epilogue": Epilogue(),
         }
         return {"y": sums.forward(x, w, **params)[0], "dx": sums.input_grad(dy, w, **params)[0]}

@@ -14,7 +14,7 @@ from jax_mkl.core.custom_call import CustomCall, like
 from jax_mkl.core.packing import FLOAT_DEPTH, Packing
 from jax_mkl.core.window import Window
 from jax_mkl.ops.conv.costs import Direction
-from jax_mkl.ops.conv.geometry import Winograd
+from jax_mkl.ops.conv.geometry import Geometry, Winograd
 from jax_mkl.ops.conv.layer import Layer, conv_geometry
 from jax_mkl.ops.conv.weights import apply_packed
 from jax_mkl.sweep import chain, draws
@@ -49,6 +49,12 @@ def draw(random: np.random.Generator, scale: float) -> Case:
     if chance(random, 0.4):
         return PackedFloats(problem, chance(random, 0.5))
     return Packed(replace(problem, dtype=pick(random, ("float32", "int8", "uint8"))))
+
+
+def geometry_of(problem: Convolution, filter_first: bool = False) -> Geometry:
+    options = problem.options
+    window = Window(problem.window, options["strides"], options["dilation"], options["padding"])
+    return Geometry(window, problem.spatial, problem.groups, filter_first)
 
 
 def draw_problem(random: np.random.Generator, scale: float) -> Convolution:
@@ -150,10 +156,7 @@ class EveryMethod:
     def _directions(
         self, way: str, x: jax.Array, w: jax.Array, dy: jax.Array, bias: jax.Array
     ) -> list[jax.Array]:
-        options = self.problem.options
-        window = Window(
-            self.problem.window, options["strides"], options["dilation"], options["padding"]
-        )
+        window = geometry_of(self.problem).window
 
         def call(
             direction: Direction, results: list[jax.Array], bias: bool, activation: Any = None

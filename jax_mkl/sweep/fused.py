@@ -9,13 +9,12 @@ import numpy as np
 
 from jax_mkl.core.activation import Activation, parse_activation
 from jax_mkl.core.primitive import Op
-from jax_mkl.core.window import Window
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.formulas import Epilogue
 from jax_mkl.ops.conv.fused import Stage, Stages, fused_conv
-from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.ops.norm import channel_passes as passes
 from jax_mkl.sweep import conv, draws
+from jax_mkl.sweep.conv import geometry_of
 from jax_mkl.sweep.draws import chance, pick
 from jax_mkl.sweep.experiment import Case, Expected, Experiment
 from jax_mkl.sweep.oracles.conv import Convolution
@@ -97,9 +96,7 @@ class BetweenNorms:
         self, w: jax.Array, bias: jax.Array, other: jax.Array, *rest: jax.Array
     ) -> list[jax.Array]:
         before, after, terms = rest[:4], rest[4:], self.has_terms
-        problem, options = self.problem, self.problem.options
-        window = Window(problem.window, options["strides"], options["dilation"], options["padding"])
-        geometry = Geometry(window, problem.spatial, problem.groups, False)
+        problem, geometry = self.problem, geometry_of(self.problem)
         activation = parse_activation("sweep", self.activation, np.float32)
 
         def norm(op: Op, arity: int, **params: Any) -> Stage:

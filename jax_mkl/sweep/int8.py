@@ -8,13 +8,11 @@ import jax
 import numpy as np
 
 from jax_mkl.core.activation import parse_activation
-from jax_mkl.core.window import Window
 from jax_mkl.ops.conv.formulas import Epilogue
-from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.ops.int8.groups import arranged
 from jax_mkl.ops.int8.primitive import Terms, quantized_conv
 from jax_mkl.sweep import draws
-from jax_mkl.sweep.conv import draw_problem
+from jax_mkl.sweep.conv import draw_problem, geometry_of
 from jax_mkl.sweep.draws import chance, pick
 from jax_mkl.sweep.experiment import Case, Expected, Experiment
 from jax_mkl.sweep.oracles import int8
@@ -102,9 +100,7 @@ class QuantizedLayer:
         return Experiment(self._layer, [x, w, *terms, *rest], expected, {0: 0} if rounds else {})
 
     def _layer(self, x: jax.Array, w: jax.Array, *rest: jax.Array) -> dict[str, jax.Array]:
-        problem, options = self.problem, self.problem.options
-        window = Window(problem.window, options["strides"], options["dilation"], options["padding"])
-        w, geometry = arranged(w, Geometry(window, problem.spatial, problem.groups))
+        w, geometry = arranged(w, geometry_of(self.problem))
         activation = parse_activation("sweep", self.activation, np.float32)
         (y,) = quantized_conv(
             x,

@@ -180,10 +180,9 @@ def _apply(
     is_thin = best_packing(packing.shape, w.dtype, geometry).depth == AS_GIVEN
     if is_thin and not suit_bytes(packing.groups, packing.inputs, packing.outputs):
         # Such groups have a float32 kernel that fills its vectors, and their sums are exact in it.
-        units = centered(x, x_zero_point), packing.unpack(w)
-        factors = (array.astype(jnp.float32) for array in units)
+        x, w = centered(x, x_zero_point).astype(jnp.float32), packing.unpack(w).astype(jnp.float32)
         exact = replace(geometry, precision=jax.lax.Precision.HIGHEST)
-        sums = primitives.apply_filter(primitives.forward, *factors, geometry=exact)
+        sums = primitives.apply_filter(primitives.forward, x, w, geometry=exact)
         y = primitive.finish(sums, *rest, geometry=geometry, epilogue=epilogue, dtype=dtype)
         return layer.from_channels_last(y, layout)
     if packing.depth == BYTE_DEPTH:

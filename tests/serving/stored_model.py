@@ -4,7 +4,10 @@
 version of the format gets new names here. The old files and this model never change.
 """
 
+import collections
+import dataclasses
 import math
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -50,7 +53,34 @@ def in_numpy(images):
     return {"logits": features @ HEAD, "features": (features, None)}
 
 
+@partial(jax.tree_util.register_dataclass, data_fields=["x"], meta_fields=["power"])
+@dataclasses.dataclass
+class State:
+    x: object
+    power: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    names: frozenset
+    negates: bool
+
+
+def with_containers(state, pair, key, options):
+    """It has every kind of container that a header can hold, static values and a key."""
+    y = state.x**state.power * pair[0] * (-1 if options.negates else 1)
+    ordered = collections.OrderedDict(b=[y, pair[1]], a={1: jax.random.key_data(key)})
+    return ordered, State(y + len(options.names), 1)
+
+
+def containers():
+    options = Options(frozenset("abc"), negates=True)
+    return State(values(3), 2), [0.5, None], jax.random.key(7, impl="threefry2x32"), options
+
+
 def write_missing():
+    if not (path := FOLDER / "v1_containers.frozen").exists():
+        jax_mkl.freeze(with_containers, *containers()).save(path)
     any_batch = free("batch, 12, 12, 16", constraints=["batch <= 8"])
     for name, images, options in [
         ("v1_float32", any_batch, {}),

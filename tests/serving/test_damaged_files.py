@@ -191,16 +191,33 @@ def with_module(data, change):
     return with_checksum(zipped(data, {PROGRAM: bytes(changed.serialize())}))
 
 
-@pytest.mark.parametrize("target", ["xla_ffi_python_cpu_callback", "jax_mkl_of_a_later_release"])
-def test_custom_call_that_is_not_allowed(saved, load, target):
-    def renamed(exported):
-        text = exported.mlir_module().replace("jax_mkl_packed_conv", target)
+def with_text(data, change):
+    def changed(exported):
+        text = change(exported.mlir_module())
         with mlir.make_ir_context():
             version = stablehlo.get_current_version()
             return stablehlo.serialize_portable_artifact(ir.Module.parse(text), version, True)
 
+    return with_module(data, changed)
+
+
+@pytest.mark.parametrize("target", ["xla_ffi_python_cpu_callback", "jax_mkl_of_a_later_release"])
+def test_custom_call_that_is_not_allowed(saved, load, target):
     with pytest.raises(ValueError, match=f"uses the custom call {target}"):
-        load(with_module(saved, renamed))
+        load(with_text(saved, lambda text: text.replace("jax_mkl_packed_conv", target)))
+
+
+WITH_A_TRANSFER = """
+func.func @main(%x: tensor<f32>, %token: !stablehlo.token) -> !stablehlo.token {
+  %0 = "stablehlo.outfeed"(%x, %token) : (tensor<f32>, !stablehlo.token) -> !stablehlo.token
+  return %0 : !stablehlo.token
+}
+"""
+
+
+def test_transfer_to_the_host(saved, load):
+    with pytest.raises(ValueError, match=r"uses the op stablehlo\.outfeed"):
+        load(with_text(saved, lambda _: WITH_A_TRANSFER))
 
 
 @pytest.mark.parametrize("kept", [0, 3, 40, -40])

@@ -42,6 +42,38 @@ class Output:
     power: int = 1
 
 
+@jax.tree_util.register_pytree_node_class
+class Table(collections.UserDict):
+    """JAX knows its values only by their positions."""
+
+    def tree_flatten(self):
+        return list(self.values()), tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, keys, values):
+        return cls(zip(keys, values, strict=True))
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass
+class Signed:
+    x: object
+    sign: object
+
+    def tree_flatten(self):
+        return [self.x], self.sign
+
+    @classmethod
+    def tree_unflatten(cls, sign, children):
+        return cls(*children, sign)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    names: frozenset
+    scale: int = dataclasses.field(repr=False)
+
+
 class Mode(enum.Enum):
     ADD = 0
     NEGATE = 1
@@ -161,6 +193,30 @@ def test_classes_become_named_tuples(reloaded):
         model(Output(x, y, power=3))
 
 
+def test_mapping_that_hides_its_keys_from_jax_goes_by_them(reloaded):
+    model = reloaded(lambda t: Table(difference=t["a"] - t["b"]), Table(a=0.0, b=0.0))
+    assert model(Table(b=1.0, a=3.0)) == model({"a": 3.0, "b": 1.0}) == {"difference": 2}
+    with pytest.raises(ValueError, match=r"the keys \['a', 'c'\]"):
+        model(Table(a=3.0, c=1.0))
+
+
+def test_static_field_that_has_become_none_is_refused(reloaded):
+    model = reloaded(lambda signed: -signed.x if signed.sign else signed.x, Signed(0.0, "-"))
+    assert model(Signed(2.0, "-")) == model((2.0,)) == -2
+    with pytest.raises(ValueError, match=r"was saved as .* the static fields '-'"):
+        model(Signed(2.0, None))
+
+
+def test_static_value_is_known_by_all_its_fields_and_in_any_order(reloaded):
+    # These collide in a small set, which then keeps them in the order of their arrival.
+    one_way, other_way = frozenset([0, 8]), frozenset([8, 0])
+    assert repr(one_way) != repr(other_way)
+    model = reloaded(lambda x, settings: x * settings.scale, 0.0, Settings(one_way, 2))
+    assert model(3.0, Settings(other_way, 2)) == 6
+    with pytest.raises(ValueError, match=r"scale=3\), and was saved as .*scale=2"):
+        model(3.0, Settings(one_way, 3))
+
+
 def test_static_arguments_and_numbers(reloaded):
     def fn(x, scale, count, mode, name, flag):
         assert (name, flag) == ("name", True)
@@ -264,12 +320,21 @@ def calls_a_stranger(x):
         (calls_a_stranger, (), ValueError, "not_ours"),
         (lambda x, f: f(x), (lambda x: x,), TypeError, r"args\[1\] holds <function"),
         (lambda x: {(1, 2): x}, (), TypeError, "keys of the result must be strings or numbers"),
+        (lambda x: Table({0: x, "a": x}), (), TypeError, "load could not read"),
     ],
 )
 def test_what_a_file_cannot_hold_is_refused(fn, args, error, cause, tmp_path):
     with pytest.raises(error, match=cause):
         jax_mkl.freeze(fn, drawn(3), *args).save(tmp_path / "model")
     assert not any(tmp_path.iterdir())
+
+
+def test_dtype_that_jax_export_may_lack_is_kept_or_named(reloaded):
+    try:
+        outcome = reloaded(lambda x: x.astype(jnp.int2), 1)(1).dtype.name
+    except TypeError as error:
+        outcome = str(error)
+    assert outcome in ("int2", "save: jax.export cannot store arrays of int2")
 
 
 @pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()])
@@ -306,6 +371,8 @@ def test_bad_paths(loaded, tmp_path):
             use(pipe)
         with pytest.raises(TypeError, match="path must be a str"):
             use(3)
+    with pytest.raises(IsADirectoryError):
+        loaded.save(f"{tmp_path}/missing/")
     assert sorted(tmp_path.iterdir()) == [folder, pipe]
 
 

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import jax_mkl
-from tests.serving.stored_model import FOLDER, X, in_numpy
+from tests.serving.stored_model import FOLDER, X, containers, in_numpy, with_containers
 from tests.serving.support import assert_close
 from tests.support import targets_in
 
@@ -30,3 +30,9 @@ def test_stored_file_gives_numpys_results(name, weights, target, tolerance):
 def test_stored_file_keeps_its_constraint():
     with pytest.raises(ValueError, match="where batch <= 8"):
         jax_mkl.load(FOLDER / "v1_float32.frozen")({"images": X.repeat(3, 0)})
+
+
+def test_stored_file_keeps_its_containers_and_static_values():
+    ordered, state = jax_mkl.load(FOLDER / "v1_containers.frozen")(*containers())
+    expected, expected_state = with_containers(*containers())
+    assert_close([ordered, state.x], [expected, expected_state.x])

@@ -69,5 +69,5 @@ def dtype_named(name: str) -> Any:
     else:
         dtype = jnp.dtype(name)
     if dtype is None or dtype.name != name or getattr(dtype, "hasobject", False):
-        raise ValueError(f"{name!r} is not a dtype of JAX's")
+        raise ValueError(f"{name!r} is not a dtype that a file can hold")
     return dtype

@@ -1,5 +1,6 @@
 """The zip file round a saved model: its members, its version and its checksum."""
 
+import errno
 import hashlib
 import json
 import os
@@ -66,6 +67,8 @@ def _entry(name: str) -> zipfile.ZipInfo:
 def _replacing(path: str) -> Iterator[BufferedRandom]:
     """A new file, which takes the place of ``path`` once it is whole and on the disk."""
     target = os.path.realpath(path)
+    if os.path.isdir(target) or path.endswith(os.sep):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     temporary = os.path.join(os.path.dirname(target), f".jax_mkl-{secrets.token_hex(8)}")
     try:
         # The files that `tempfile` makes can be read only by their owner.

@@ -2,13 +2,13 @@
 
 An array is its index among the arrays, and None is itself. Anything else is an object with a
 ``kind``. A container has ``items``, and ``keys`` if those have names. ``static`` is the text of a
-static argument, or of the static fields of a container.
+static argument, or of the static fields of a class, where it is empty if there are none.
 """
 
+import dataclasses
 import keyword
 from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ _KINDS: dict[type, str] = {tuple: "tuple", list: "list", dict: "dict", OrderedDi
 _KEYS = (str, int, float, bool, type(None))
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Leaf:
     entry: Outline
 
@@ -33,7 +33,7 @@ class Mismatch(Exception):
 
 def outline_of(structure: Any, leaves: Sequence[int | Static]) -> Outline:
     entries = (
-        {"kind": "static", "static": repr(leaf.value)} if isinstance(leaf, Static) else leaf
+        {"kind": "static", "static": _static_text(leaf.value)} if isinstance(leaf, Static) else leaf
         for leaf in leaves
     )
     return _outline(structure.unflatten(map(_Leaf, entries)))
@@ -43,11 +43,17 @@ def _outline(tree: Any) -> Outline:
     if tree is None or isinstance(tree, _Leaf):
         return tree and tree.entry
     pairs, static = flatten_one_level_with_keys(tree)
-    paths = [path for path, _ in pairs]
+    paths, children = [path for path, _ in pairs], [child for _, child in pairs]
+    is_plain = type(tree) in _KINDS
     if isinstance(tree, tuple) and isinstance(static, type) and hasattr(tree, "_fields"):
         # JAX 0.10 gives all the fields of a named tuple one name.
-        paths = list(map(GetAttrKey, tree._fields))
-    node: dict[str, Any] = {"items": [_outline(child) for _, child in pairs]}
+        is_plain, paths = True, list(map(GetAttrKey, tree._fields))
+    elif isinstance(tree, Mapping) and all(isinstance(path, DictKey) for path in paths):
+        is_plain = True
+    elif isinstance(tree, Mapping) and _count([*tree.values()]) == _count(children):
+        # Its class has not told JAX the keys.
+        is_plain, paths, children = True, list(map(DictKey, tree)), [*tree.values()]
+    node: dict[str, Any] = {"items": list(map(_outline, children))}
     if type(tree) in _KINDS:
         node["kind"] = _KINDS[type(tree)]
     elif all(isinstance(path, GetAttrKey) for path in paths) and not isinstance(tree, Mapping):
@@ -56,9 +62,26 @@ def _outline(tree: Any) -> Outline:
         node["kind"] = "dict" if all(isinstance(path, DictKey) for path in paths) else "tuple"
     if node["kind"] not in ("tuple", "list"):
         node["keys"] = [path.name if isinstance(path, GetAttrKey) else path.key for path in paths]
-    if not isinstance(tree, tuple | list | Mapping) and static not in (None, ()):
-        node["static"] = repr(static)
+    if not is_plain:
+        node["static"] = "" if static in (None, ()) else _static_text(static)
     return node
+
+
+def _count(tree: Any) -> int:
+    return len(jax.tree.leaves(tree))
+
+
+def _static_text(value: Any) -> str:
+    """``repr``, but that orders a set differently in each process, and may hide a field."""
+    if isinstance(value, set | frozenset):
+        return f"{{{', '.join(sorted(map(_static_text, value)))}}}"
+    if type(value) in (tuple, list):
+        return repr(type(value)(_Text(_static_text(item)) for item in value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = (field.name for field in dataclasses.fields(value) if field.compare)
+        fields = (f"{name}={_static_text(getattr(value, name, None))}" for name in names)
+        return f"{type(value).__qualname__}({', '.join(fields)})"
+    return repr(value)
 
 
 def check_storable(outline: Outline, where: str, is_argument: bool) -> None:
@@ -107,7 +130,7 @@ def _is_alike(saved: Outline, given: Outline) -> bool:
     return (
         (saved["kind"] == "static") == (given["kind"] == "static")
         # A plain container stands for a class with the saved static fields.
-        and given.get("static") in (None, saved.get("static"))
+        and given.get("static") in (None, saved.get("static", ""))
         and _children(saved).keys() == _children(given).keys()
     )
 
@@ -119,7 +142,7 @@ def _summary(outline: Outline) -> str:
         return str(outline["static"])
     contents = f"the keys {outline['keys']}" if "keys" in outline else None
     contents = contents or f"length {len(outline['items'])}"
-    static = f" and the static fields {outline['static']}" if "static" in outline else ""
+    static = f" and the static fields {outline['static']}" if outline.get("static") else ""
     return f"a {outline.get('name', outline['kind'])} with {contents}{static}"
 
 

@@ -37,9 +37,11 @@ def serialised(function: Callable[..., Any], inputs: Sequence[jax.ShapeDtypeStru
             raise ValueError(f"save: the model uses {op}, which load does not allow")
         # Locations hold this machine's paths, and are most of a program's size.
         passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
-        return bytes(
-            dataclasses.replace(exported, mlir_module_serialized=_oldest(module)).serialize()
-        )
+        exported = dataclasses.replace(exported, mlir_module_serialized=_oldest(module))
+    try:
+        return bytes(exported.serialize())
+    except KeyError as error:
+        raise TypeError(f"save: jax.export cannot store arrays of {error.args[0]}") from error
 
 
 def _oldest(module: Any) -> bytes:

@@ -1,6 +1,7 @@
 """From a frozen program to the contents of its file."""
 
 import itertools
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -70,4 +71,20 @@ def contents_of(prepared: Prepared, signature: Signature) -> Contents:
         "results": results,
         "explanation": rows.encoded(prepared.explain()),
     }
-    return Contents(header, program.serialised(frozen, inputs), weights)
+    serialised = program.serialised(frozen, inputs)
+    _check_readable(header, structure.num_leaves)
+    return Contents(header, serialised, weights)
+
+
+def _check_readable(header: dict[str, Any], results: int) -> None:
+    """So that the error comes while the model is at hand, and not on the day that it is served."""
+    try:
+        header = json.loads(json.dumps(header))
+        array_type = array_types.Decoder(header["constraints"])
+        for entry in (*header["weights"], *header["inputs"]):
+            array_type(entry)
+        outline.flattened(header["arguments"], len(header["inputs"]))
+        outline.flattened(header["results"], results)
+        rows.decoded(header["explanation"], array_type)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"save: load could not read this model's file: {error}") from error

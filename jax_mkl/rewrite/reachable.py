@@ -22,7 +22,13 @@ _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 _ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, np.generic)
 # Their own objects hold none of a model's state, and lead to everything else in the process.
 _FOREIGN = frozenset({"jax", "jaxlib", "jax_mkl", "numpy", *sys.stdlib_module_names})
-_NAMESPACES = (types.SimpleNamespace, threading.local, collections.UserDict, collections.UserList)
+_NAMESPACES = (
+    types.SimpleNamespace,
+    threading.local,
+    collections.ChainMap,
+    collections.UserDict,
+    collections.UserList,
+)
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 # Where Haiku and Keras keep the state of the model that is running, if they have been imported.
 _AMBIENT = {

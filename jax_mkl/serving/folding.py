@@ -10,10 +10,13 @@ import numpy as np
 
 from jax_mkl.core import compat
 from jax_mkl.rewrite.graph import IDENTITIES, VIEWS
+from jax_mkl.rewrite.loops.body import primitives_in
 from jax_mkl.serving.known import Inverse, Known, Operation
 
 _RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
 _PASSED_ON = frozenset({*IDENTITIES, "convert_element_type", "name", "stop_gradient"})
+# A frozen model has its weights on one device, so these do nothing to them.
+PLACEMENTS = frozenset({"reshard", "sharding_constraint"})
 # Unrolling a longer loop would take too long to compile.
 _MOST_LAYERS = 128
 
@@ -21,7 +24,16 @@ _MOST_LAYERS = 128
 def can_fold(eqn: Any) -> bool:
     """Whether it gives the same arrays at each call, if its operands are the same."""
     has_arrays = all(isinstance(var.aval, jax.core.ShapedArray) for var in eqn.outvars)
-    return has_arrays and not eqn.effects and not _is_symbolic(eqn)
+    return has_arrays and not (eqn.effects or _is_symbolic(eqn) or _has_hidden_state(eqn))
+
+
+def gives_nothing(eqn: Any) -> bool:
+    return all(0 in getattr(var.aval, "shape", ()) for var in eqn.outvars) and can_fold(eqn)
+
+
+def _has_hidden_state(eqn: Any) -> bool:
+    inner = map(primitives_in, compat.programs_among(eqn.params))
+    return "rng_uniform" in {eqn.primitive.name}.union(*inner)
 
 
 def _is_symbolic(eqn: Any) -> bool:
@@ -61,19 +73,23 @@ def is_repetition(known: Known) -> bool:
 
 def operation_of(eqn: Any) -> Operation:
     name, params = compat.name_of(eqn), compat.params_of(eqn)
-    identity: Hashable = (name, eqn.primitive, *sorted(params.items()))
+    # The numbers that a key gives depend on this setting, which is not among the parameters.
+    with eqn.ctx.manager:
+        is_partitionable = jax.threefry_partitionable.value
+    identity: Hashable = (name, eqn.primitive, is_partitionable, *sorted(params.items()))
     try:
         hash(identity)
     except TypeError:
         identity = object()
     # Without its operands, which would keep the whole trace alive.
     bare = eqn.replace(invars=[], outvars=[])
-    run = partial(_bind, bare, params)
+    run = partial(_bind, bare, params, is_partitionable)
     return Operation(identity, run, _inverse(eqn, name, params), divides=name == "mul")
 
 
-def _bind(eqn: Any, params: dict[str, Any], *operands: Any) -> list[Any]:
-    return compat.bind(eqn, operands, params)
+def _bind(eqn: Any, params: dict[str, Any], is_partitionable: bool, *operands: Any) -> list[Any]:
+    with jax.threefry_partitionable(is_partitionable):
+        return compat.bind(eqn, operands, params)
 
 
 def _inverse(eqn: Any, name: str, params: dict[str, Any]) -> Inverse | None:
@@ -83,11 +99,8 @@ def _inverse(eqn: Any, name: str, params: dict[str, Any]) -> Inverse | None:
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
     shape, axis = getattr(before, "shape", ()), params.get("axis")
     if name in _PASSED_ON and jnp.issubdtype(after.dtype, jnp.floating):
-        is_exact = jnp.promote_types(before.dtype, after.dtype) == after.dtype
-        return (lambda results, _: results[0]) if is_exact else None
+        return _cast_back(before.dtype, after.dtype)
     if name in _RESHAPES and before.size == after.size and params.get("dimensions") is None:
-        return lambda results, _: results[0].reshape(shape)
-    if name == "squeeze":
         return lambda results, _: results[0].reshape(shape)
     if name == "transpose":
         return lambda results, _: results[0].transpose(np.argsort(params["permutation"]))
@@ -97,6 +110,21 @@ def _inverse(eqn: Any, name: str, params: dict[str, Any]) -> Inverse | None:
         return lambda results, _: jnp.concatenate(results, axis)
     if name == "unstack":
         return lambda results, _: jnp.stack(results, axis)  # type: ignore[arg-type]
-    if name == "mul" and after.dtype == np.float32 and before.shape == after.shape:
-        return lambda results, operands: results[0] / next(x for x in operands if x is not None)
+    if name == "mul" and after.dtype == np.float32:
+        is_scaling = any(atom.aval.shape == after.shape for atom in eqn.invars)
+        return _unscaled if is_scaling else None
     return None
+
+
+def _cast_back(before: np.dtype, after: np.dtype) -> Inverse | None:
+    """None if the cast rounds: a call with arguments of another type may need all the digits."""
+    if before != after and not (before.itemsize < after.itemsize and np.can_cast(before, after)):
+        return None
+    if jnp.issubdtype(before, jnp.floating):
+        return lambda results, _: results[0]
+    # A later step's inverse may leave an integer a little short, and a cast would truncate it.
+    return lambda results, _: jnp.round(results[0])
+
+
+def _unscaled(results: Sequence[Any], operands: Sequence[Any]) -> Any:
+    return results[0] / next(scale for scale in operands if scale is not None)

@@ -33,7 +33,7 @@ def _arranging(packing: Packing, is_transposed: bool, dtype: Any) -> Operation:
         w = w if is_signed else w.view(np.uint8) ^ 128
         return w.T if is_transposed else w
 
-    return Operation(("pack bytes", packing, is_transposed), pack, unpack)
+    return Operation(("pack bytes", packing, is_transposed, is_signed), pack, unpack)
 
 
 def _tap_sums(packing: Packing, data: jax.Array) -> list[jax.Array]:

@@ -45,7 +45,7 @@ class Operation:
     # Operations with equal identities must do the same.
     identity: Hashable
     run: Callable[..., Sequence[Any]] = field(compare=False)
-    # For the one large operand. With it, that operand need not be kept beside the results.
+    # For the largest operand. With it, that operand need not be kept beside the results.
     inverse: Inverse | None = field(default=None, compare=False)
     # Whether the inverse divides by the other operands.
     divides: bool = field(default=False, compare=False)
@@ -82,6 +82,7 @@ class Store:
         self._arrays: dict[Known, Any] = {}
         self._borrowed: set[Known] = set()  # Their arrays are still the user's.
         self._needed_for_inverses: set[Known] = set()
+        self._ways_back: dict[Known, Step] = {}
         self._constants: dict[Hashable, Known] = {}
         self._steps: dict[Hashable, Step] = {}
         self._compiled: dict[Hashable, Any] = {}
@@ -100,6 +101,10 @@ class Store:
             self._constants[key] = self.weight(array)
         return self._constants[key]
 
+    def find(self, array: Any) -> Known | None:
+        """The constant with these contents."""
+        return self._constants.get(digest(array))
+
     def literal(self, value: Any, aval: Any) -> Known:
         if aval.shape or _is_key(aval):
             return self.constant(value)
@@ -114,10 +119,11 @@ class Store:
             if avals is None:
                 types = (operand.aval for operand in operands)
                 avals = jax.make_jaxpr(operation.run)(*types).out_avals
-            step = self._steps[operation, operands] = Step(operation, operands)
+            step = Step(operation, operands)
             step.results = [Known(aval, step) for aval in avals]
             for operand in operands:
                 operand.readers.append(step)
+            self._steps[operation, operands] = step  # Last, in case of a KeyboardInterrupt.
         return self._steps[operation, operands].results
 
     def adopt(self, array: jax.Array, source: Known, inverse: Inverse) -> Known:
@@ -133,8 +139,8 @@ class Store:
         if known.literal is not None:
             return known.literal
         if known in self._borrowed:
-            self._borrowed.remove(known)
             self._arrays[known] = own_copy(self._arrays[known])
+            self._borrowed.remove(known)
         elif known not in self._arrays:
             self._arrays[known] = self._computed(known)
         return self._arrays[known]
@@ -146,9 +152,9 @@ class Store:
         for known in [each for each in held if each.step and each not in used]:
             del held[known]
         for known in [each for each in held if each.is_large and each not in used]:
-            if known not in self._needed_for_inverses and self._way_back(known):
-                del held[known]
+            if known not in self._needed_for_inverses and self._finds_way_back(known):
                 self._borrowed.discard(known)
+                del held[known]
         for known in list(self._borrowed):
             self.array(known)
         self._compiled.clear()
@@ -161,14 +167,14 @@ class Store:
         places = {known: index for index, known in enumerate(sources)}
         for step in steps:
             places.update((result, len(places)) for result in step.results if result not in places)
-        outline = tuple(
+        outline: tuple[Any, ...] = tuple(
             (
                 step.operation,
                 *(tuple(map(places.get, side)) for side in (step.operands, step.results)),
             )
             for step in steps
         )
-        key = outline, places[wanted]
+        key = outline, places[wanted], tuple(known.aval for known in sources)
 
         def prepare_weights(*arrays: Any) -> Any:
             values: dict[int | None, Any] = dict(enumerate(arrays))
@@ -207,20 +213,21 @@ class Store:
                 steps[known.step] = None
         return list(sources), list(steps)
 
-    def _way_back(self, known: Known) -> Step | None:
+    def _finds_way_back(self, known: Known) -> bool:
         """A step whose results are kept, or can be had back in turn, and give this value."""
         for step in known.readers:
             others = [operand for operand in step.operands if operand is not known]
-            is_alone = len(others) == len(step.operands) - 1 and not any(
-                each.is_large and each.aval.size == known.aval.size for each in others
+            is_largest = len(others) == len(step.operands) - 1 and all(
+                each.aval.size < known.aval.size for each in others
             )
-            if not (step.operation.inverse and is_alone):
+            if not (step.operation.inverse and is_largest):
                 continue
-            if not all(each in self._arrays or self._way_back(each) for each in step.results):
+            if not all(each in self._arrays or self._finds_way_back(each) for each in step.results):
                 continue
             if all(self._is_safe_operand(each, step.operation) for each in others):
-                return step
-        return None
+                self._ways_back[known] = step
+                return True
+        return False
 
     def _is_safe_operand(self, known: Known, operation: Operation) -> bool:
         """It is kept from here on, since it may itself derive from the array that is dropped."""
@@ -232,8 +239,7 @@ class Store:
         """For a shape at which the model uses a weight otherwise than it did so far."""
         if known in self._arrays:
             return self._arrays[known]
-        step = self._way_back(known)
-        assert step is not None
+        step = self._ways_back[known]
         assert step.operation.inverse is not None
         results = list(map(self._restored, step.results))
         others = [None if each is known else self.array(each) for each in step.operands]

@@ -53,13 +53,12 @@ def labelled(jaxpr: Any, is_known: Sequence[bool]) -> tuple[Any, list[bool]]:
             return frozen_weights.labelled(eqn, operands.index(True))
         if eqn.primitive.name in _ARITHMETIC and not any(operands):
             return frozen_weights.labelled_as_varying(eqn)
-        if compat.is_operation(eqn) or not (inner := known_inputs(eqn, operands)):
+        if not (inner := known_inputs(eqn, operands)):
             return eqn
-        programs = calls.programs_in(eqn.primitive.name, eqn.params)
-        new = {}
-        for program, each in zip(programs, inner, strict=True):
+        name, params, new = compat.name_of(eqn), compat.params_of(eqn), {}
+        for program, each in zip(calls.programs_in(name, params), inner, strict=True):
             new[id(program)], results = labelled(program, each)
-            if eqn.primitive.name in CALLS:
+            if name in CALLS:
                 known.update(var for var, flag in zip(eqn.outvars, results, strict=True) if flag)
 
         def changed(program: Any) -> Any:
@@ -67,8 +66,8 @@ def labelled(jaxpr: Any, is_known: Sequence[bool]) -> tuple[Any, list[bool]]:
             is_same = new.get(id(old), old) is old
             return program if is_same else compat.program_like(program, new[id(old)], consts)
 
-        params = compat.map_programs(changed, eqn.params)
-        return eqn if params is eqn.params else eqn.replace(params=params)
+        after = compat.map_programs(changed, params)
+        return eqn if after is params else compat.with_params(eqn, after)
 
     equations = list(map(visit, jaxpr.eqns))
     is_same = all(new is old for new, old in zip(equations, jaxpr.eqns, strict=True))

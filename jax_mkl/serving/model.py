@@ -62,7 +62,6 @@ class Model:
     def __init__(self, fn: Callable[..., Any], example: Signature, winograd: bool) -> None:
         self._rewriter = Rewriter(current_backend(), winograd=winograd)
         self._used: set[Known] = set()
-        self._shared: set[Hashable] = set()
         try:
             self._capture(fn, example, traces_weights=True)
             return
@@ -74,6 +73,8 @@ class Model:
         self._snapshot, weights = Snapshot.take(fn, traces_weights)
         self.store = Store()
         self._weights = list(map(self.store.weight, weights))
+        self._constants: list[Known] = []  # Of the example's trace.
+        self._reachable: set[Hashable] = set()
         self._example: Rewritten | None = None
         self._example = self.rewritten(example)
 
@@ -81,6 +82,21 @@ class Model:
         if self._example and self._example.signature == signature:
             return self._example
         installation.prepare_for_accelerate()
+        with jax.core.eval_context(), using(self._rewriter.backend):
+            self._check_shared_arrays()
+            stock, consts, structure = self._traced(signature)
+            is_known = [True] * len(self._weights) + [False] * len(signature.avals)
+            stock, _ = labelling.labelled(stock, is_known)
+            avals = [var.aval for var in (*stock.constvars, *stock.invars)]
+            jaxpr, own = compat.trace(lambda *xs: self._rewriter.run(stock, xs), avals, final=True)
+            constants = list(map(self.store.constant, consts))
+            known = [*map(self.store.constant, own), *constants, *self._weights]
+        if constants and not self._example:
+            self._constants, self._reachable = constants, self._reachable_now()
+        return Rewritten(jaxpr, known, signature, structure)
+
+    def _traced(self, signature: Signature) -> tuple[Any, Sequence[Any], Any]:
+        """The stock program, its constants, and the structure of its result."""
         count, structures = len(self._weights), []
 
         def frozen_model(*arrays: Any) -> list[Any]:
@@ -91,33 +107,29 @@ class Model:
             structures.append(structure)
             return list(map(_as_result, leaves))
 
-        with jax.core.eval_context(), using(self._rewriter.backend):
-            avals = [*(weight.aval for weight in self._weights), *signature.avals]
-            stock, consts = compat.trace(frozen_model, avals)
-            self._check_constants(consts)
-            is_known = [True] * count + [False] * (len(avals) - count)
-            stock, _ = labelling.labelled(stock, is_known)
-            avals = [var.aval for var in (*stock.constvars, *stock.invars)]
-            jaxpr, own = compat.trace(lambda *xs: self._rewriter.run(stock, xs), avals, final=True)
-            known = [*map(self.store.constant, (*own, *consts)), *self._weights]
-        return Rewritten(jaxpr, known, signature, structures[0])
-
-    def _check_constants(self, consts: Sequence[Any]) -> None:
+        avals = [*(weight.aval for weight in self._weights), *signature.avals]
+        stock, consts = compat.trace(frozen_model, avals)
         if any(isinstance(const, jax.core.Tracer | jax.Ref) for const in consts):
             raise TypeError(
                 "freeze: fn uses a traced array or a jax.Ref that is not among its arguments, and "
                 "so has no fixed value"
             )
-        if not (consts or self._shared):
+        return stock, consts, structures[0]
+
+    def _reachable_now(self) -> set[Hashable]:
+        return set(map(digest, self._snapshot.reachable_arrays()))
+
+    def _check_shared_arrays(self) -> None:
+        """Some could not be copied. Only a trace tells whether the model reads one that changed."""
+        if not (self._example and self._reachable and self._reachable - self._reachable_now()):
             return
-        reachable = set(map(digest, self._snapshot.reachable_arrays()))
-        if self._shared - reachable:
+        _, consts, _ = self._traced(self._example.signature)
+        if list(map(self.store.find, consts)) != self._constants:
             raise RuntimeError(
                 "This frozen model cannot be compiled for a new shape, since an array that it "
                 "reads from a class or from another module has changed. Freeze it again, or let "
                 "the model hold the array itself."
             )
-        self._shared |= reachable.intersection(map(digest, consts))
 
     def staged(self, rewritten: Rewritten, layers: Layers) -> Staged:
         staging = Staging(self.store, layers)

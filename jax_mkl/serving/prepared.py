@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jax_mkl.serving.report import FrozenExplanation
+from jax_mkl.serving.report import CALLED, FrozenExplanation
 
 _NO_DERIVATIVE = (
     "A frozen model has no derivative, since its weights are folded and packed for inference. "
@@ -30,13 +30,20 @@ class Prepared:
         return self.result_structure.unflatten(self.function(self.weights, arrays))
 
 
-def compiled(function: Function) -> Function:
-    @jax.custom_jvp
-    def frozen(weights: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
-        return function(weights, arrays)
+# It stands before the model and not round it, since JAX cannot lower a `Ref` inside one.
+@jax.custom_jvp
+def _without_derivative(arrays: Sequence[Any]) -> Sequence[Any]:
+    return arrays
 
-    @frozen.defjvp
-    def refuse(*_: Any) -> Any:
-        raise TypeError(_NO_DERIVATIVE)
+
+@_without_derivative.defjvp
+def _refuse(*_: Any) -> Any:
+    raise TypeError(_NO_DERIVATIVE)
+
+
+def compiled(function: Function) -> Function:
+    def frozen(weights: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+        with jax.named_scope(CALLED):
+            return function(weights, _without_derivative(arrays))
 
     return jax.jit(frozen)

@@ -12,6 +12,8 @@ import numpy as np
 from jax_mkl.rewrite.explain import Explanation, explain
 from jax_mkl.rewrite.report.row import Row
 
+# Round the program of a frozen model that is called. Its numbers are not those of its caller.
+CALLED = "frozen_call"
 _SCOPE = "frozen_layer_"
 _NOTED = re.compile(rf"/?{_SCOPE}(\d+)")
 _OP_SCOPE = "frozen_op_"
@@ -72,7 +74,7 @@ def naming(op: str | None) -> AbstractContextManager[Any]:
 
 def number_in(scopes: str) -> int | None:
     """That of the layer to which an op belongs."""
-    found = _NOTED.search(scopes)
+    found = _NOTED.search(scopes.partition(CALLED)[0])
     return int(found[1]) if found else None
 
 
@@ -83,9 +85,10 @@ def explained(
         if named := _NAMED.search(row.where):
             where = _NAMED.sub("", row.where)
             row = replace(row, op=named[1], where=where, inputs=row.inputs[:1], fused=())
-        if (index := number_in(row.where)) is None:
+        index, row = number_in(row.where), replace(row, where=_NOTED.sub("", row.where))
+        if index is None:
             return FrozenRow(**vars(row))
-        plain = replace(row, where=_NOTED.sub("", row.where), inputs=row.inputs[:1])
+        plain = replace(row, inputs=row.inputs[:1])
         return FrozenRow(**vars(plain) | vars(notes[index]), layer=index)
 
     found = explain(function, *operands)

@@ -46,7 +46,7 @@ def split_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Signatur
     arrays: list[Any] = []
     types: list[ArrayType | Static] = []
     for leaf in leaves:
-        if type(leaf) in _NUMBERS or isinstance(leaf, _ARRAYS):
+        if type(leaf) in _NUMBERS or (isinstance(leaf, _ARRAYS) and type(leaf) is not np.str_):
             aval = jax.typeof(leaf)
             arrays.append(leaf)
             types.append(ArrayType(aval.shape, aval.dtype, aval.weak_type))

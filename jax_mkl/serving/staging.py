@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
 
 from jax_mkl.core import compat
 from jax_mkl.rewrite import calls
@@ -65,6 +66,8 @@ class Staging:
         return list(map(scope.array, scope.graph.outputs))
 
     def _run_node(self, node: Node, scope: "Scope") -> Sequence[Any]:
+        if folding.gives_nothing(node.eqn):  # An empty batch must not unpack the weights.
+            return [ad.zeros_like_aval(value.aval) for value in node.outputs]
         operands = [scope.values[value] for value in node.inputs]
         if results := recurrent.with_packed_weights(node, operands, self):
             return results
@@ -135,7 +138,10 @@ class Scope:
             if node not in graph:
                 continue
             inputs = list(map(self.known, node.inputs))
-            if all(inputs) and folding.can_fold(node.eqn):
+            if all(inputs) and node.name in folding.PLACEMENTS:
+                self.values[node.output] = inputs[0]
+                folded.add(node)
+            elif all(inputs) and folding.can_fold(node.eqn):
                 operation, avals = folding.operation_of(node.eqn), [v.aval for v in node.outputs]
                 results = staging.store.derive(operation, *filter(None, inputs), avals=avals)
                 self.values.update(zip(node.outputs, results, strict=True))

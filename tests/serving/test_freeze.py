@@ -1,6 +1,7 @@
 """What `freeze` computes once, and the calls that the result takes."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 import jax
@@ -89,7 +90,7 @@ def test_pytrees_numbers_and_static_arguments():
     inputs = {"x": jnp.asarray(drawn(2, 96))}
     frozen = jax_mkl.freeze(model, {"x": jax.ShapeDtypeStruct((2, 96), "float32")}, 1.0, False)
     assert_close(frozen(inputs, 3.0, False), model(inputs, 3.0, False))
-    assert_close(frozen(inputs, 2, True, name="z"), model(inputs, 2, True, name="z"))
+    assert_close(frozen(inputs, 2, True, name=np.str_("z")), model(inputs, 2, True, name="z"))
     with pytest.raises(TypeError, match="arrays or hashable"):
         frozen(inputs, 2, {True})
 
@@ -125,6 +126,46 @@ def test_weights_are_prepared_outside_nested_programs(model):
         assert_close(frozen(sign * x), model(sign * x))
     assert packed_layers(frozen, x)
     assert "96x96" not in jax.jit(frozen).lower(x).as_text()
+
+
+def test_weights_inside_the_operations_of_jaxs_new_flags():
+    with ExitStack() as flags:
+        for name in ("jax_custom_jvp3", "jax_custom_vjp3", "jax_remat3"):
+            if name in jax.config.values:
+                flags.callback(jax.config.update, name, jax.config.values[name])
+                jax.config.update(name, True)
+        frozen = jax_mkl.freeze(nested, W[:1])
+        assert packed_layers(frozen, W[:1]) == 1
+        assert_close(frozen(W[:1]), W[:1] @ W * 2)
+
+
+def test_a_model_that_calls_a_frozen_one(frozen):
+    w, x = drawn(256, 32), images(1)
+    outer = jax_mkl.freeze(lambda x: frozen(x) @ w, x)
+    assert_close(outer(x), MODEL(x) @ w)
+    assert [row.layer for row in outer.explain() if row.layer is not None] == [0]
+
+
+def test_a_ref_inside_the_model():
+    def model(x):
+        total = jax.new_ref(jnp.zeros_like(x))
+        total[...] += x @ W
+        return total[...]
+
+    assert_close(jax_mkl.freeze(model, W[:1])(W[:1]), W[:1] @ W)
+
+
+def test_random_numbers_keep_their_meaning():
+    key = jax.random.key(0)
+
+    def model(x):
+        with jax.threefry_partitionable(False):
+            older = jax.random.bits(key, (4,))
+        return older, jax.random.bits(key, (4,)), [lax.rng_uniform(0.0, 1.0, (4,)) for _ in "ab"]
+
+    *bits, (first, second) = jax_mkl.freeze(model, 1.0)(1.0)
+    np.testing.assert_array_equal(bits, model(1.0)[:2])
+    assert (first != second).any()
 
 
 @pytest.mark.parametrize("reverse", [False, True])

@@ -116,3 +116,15 @@ def test_a_recurrent_layer_and_attention_at_batch_one():
     assert_close(frozen(x), jax.jit(model)(x))
     ours = [row.op for row in frozen.explain() if row.kernel]
     assert ours == ["dense", "lstm", "dense", "dense", "dense", "attention", "dense"]
+
+
+def test_a_cell_that_has_its_weights_on_the_left():
+    cell = filled(eqx.filter_eval_shape(eqx.nn.GRUCell, 64, 64, key=jax.random.key(0)))
+
+    def model(x):
+        return jax.lax.scan(lambda h, x: (cell(x, h), None), jnp.zeros(64), x)[0]
+
+    x = drawn(8, 64)
+    frozen = jax_mkl.freeze(model, x)
+    assert_close(frozen(x), model(x))
+    assert [row.op for row in frozen.explain() if row.kernel] == ["dense", "gru"]

@@ -296,6 +296,14 @@ def params_of(eqn: JaxprEqn) -> dict[str, Any]:
     return params
 
 
+def with_params(eqn: JaxprEqn, params: dict[str, Any]) -> JaxprEqn:
+    """The inverse of ``params_of``, for an equation that holds a program."""
+    operation = _known_operation(eqn)
+    return eqn.replace(
+        params={"_prim": _operation_with(operation, params, ())} if operation else params
+    )
+
+
 def _operation_with(operation: Any, params: Mapping[str, Any], operands: Sequence[Any]) -> Any:
     if _is_mapped(operation):
         changes = {"prim": _operation_with(operation.prim, params, operands)}

@@ -18,6 +18,7 @@ from jax_mkl.rewrite.loops.body import Varies
 from jax_mkl.rewrite.loops.cells import is_bias
 from jax_mkl.rewrite.loops.reader import Element, Product
 from jax_mkl.rewrite.loops.replay import Replay, in_place_of
+from jax_mkl.rewrite.patterns import frozen_weights
 from jax_mkl.rewrite.patterns.polynomials import Polynomial
 
 # An atom, or None for the number 1, and its factor.
@@ -97,7 +98,7 @@ class Gates:
 
     def _multiplied(self, product: Product, matrix: jax.Array) -> jax.Array:
         x, node = self.sequence(product.source), product.node
-        with in_place_of(node):
+        with in_place_of(node), frozen_weights.on_the_right(node.eqn):
             return jnp.tensordot(x, matrix, 1, precision=node.params["precision"])
 
     def _sum(self, rows: Sequence[Row], whole: Callable[[Any], jax.Array]) -> jax.Array:

@@ -3,7 +3,10 @@
 Such weights cost nothing to scale or to pack, so their layer is worth a kernel at any size.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+
+from jax.extend import source_info_util
 
 from jax_mkl.core.compat import hooks
 
@@ -14,6 +17,13 @@ _VARYING = "varying="
 
 def labelled(eqn: Any, operand: int) -> Any:
     return _with_label(eqn, _LABELS[operand])
+
+
+def on_the_right(eqn: Any) -> AbstractContextManager[Any]:
+    """For tracing this product again with its weights as the second operand."""
+    if operand_of(eqn) is None:
+        return nullcontext()
+    return hooks.named_as(hooks.with_label(source_info_util.current_name_stack(), _LABELS[1]))
 
 
 def labelled_as_varying(eqn: Any) -> Any:

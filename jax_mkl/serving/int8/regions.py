@@ -37,20 +37,20 @@ def find_regions(
         return user in links and value in links[user].inputs
 
     region_of = _joined(ranges, links)
-    in_bytes = set(region_of.values())
+    # A region's range is that of the values which leave it. It may clip the others, as a ReLU does.
+    leaving: dict[Value, Range] = defaultdict(Range)
+    for value, reach in ranges.items():
+        if not value.users or any(u not in links or links[u].computes for u in value.users):
+            leaving[region_of[value]] = Range.union([leaving[region_of[value]], reach])
+
+    in_bytes = {region for region, reach in leaving.items() if reach.width}
     in_bytes -= {region_of[v] for v in ranges if not all(takes_bytes(u, v) for u in v.users)}
     computing = {link for link in links.values() if link.computes}
     while stranded := [link for link in computing if not _can_run(link, region_of, in_bytes)]:
         computing.difference_update(stranded)
         in_bytes -= {region_of[v] for link in stranded for v in (*link.inputs, *link.outputs)}
 
-    # A region's range is that of the values which leave it. It may clip the others, as a ReLU does.
-    leaving = defaultdict(list)
-    for value, reach in ranges.items():
-        if not value.users or any(u not in links or links[u].computes for u in value.users):
-            leaving[region_of[value]].append(reach)
-    by_region = {region: Range.union(leaving[region]).coding() for region in in_bytes}
-    codings = {v: by_region[region] for v, region in region_of.items() if region in in_bytes}
+    codings = {v: leaving[region].coding() for v, region in region_of.items() if region in in_bytes}
     running = {node: link for node, link in links.items() if all(v in codings for v in link.inputs)}
     return Regions(codings, running)
 

@@ -1,8 +1,9 @@
 """Names for a model's layers that are the same at every shape."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
 from jax_mkl.rewrite.graph import Node
@@ -21,8 +22,12 @@ class Filter(NamedTuple):
 
 
 class Use(NamedTuple):
+    """Where another shape uses a filter more or less often, nothing says which use is which."""
+
     filter: Filter
-    number: int  # Among the uses of that filter.
+    program: int  # 0 for the outermost.
+    number: int  # Among that program's uses of the filter.
+    among: int
 
 
 @dataclass(frozen=True)
@@ -43,15 +48,18 @@ class Sites:
     """For one pass over a program and those inside it."""
 
     def __init__(self) -> None:
-        self._counts: Counter[Filter] = Counter()
+        self._programs = count()
 
     def in_scope(self, scope: Scope) -> dict[Node, Site]:
-        layers = filter(None, (FrozenLayer.of(node, scope) for node in scope.nodes))
-        return {layer.node: self._site(layer, scope) for layer in layers}
-
-    def _site(self, layer: FrozenLayer, scope: Scope) -> Site:
-        geometry, (bias, _) = layer.geometry, layer.terms
-        key = Filter(layer.weights, geometry.groups, geometry.filter_first, layer.is_transposed)
-        use = Use(key, self._counts[key])
-        self._counts[key] += 1
-        return Site(layer, use, (use, layer.epilogue, bias and scope.known(bias)))
+        program, sites = next(self._programs), {}
+        readers: dict[Filter, list[FrozenLayer]] = defaultdict(list)
+        for layer in filter(None, (FrozenLayer.of(node, scope) for node in scope.nodes)):
+            geometry = layer.geometry
+            key = Filter(layer.weights, geometry.groups, geometry.filter_first, layer.is_transposed)
+            readers[key].append(layer)
+        for key, layers in readers.items():
+            for number, layer in enumerate(layers):
+                use, (bias, _) = Use(key, program, number, len(layers)), layer.terms
+                result = use, layer.epilogue, bias and scope.known(bias)
+                sites[layer.node] = Site(layer, use, result)
+        return sites

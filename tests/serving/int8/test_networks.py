@@ -80,6 +80,24 @@ def test_another_shape_shares_the_weights_and_the_codings():
     np.testing.assert_allclose(alone, expected[:1], atol=1e-5)
 
 
+def test_a_shape_that_uses_weights_less_often_takes_no_other_uses_range():
+    def model(x):
+        return sum(conv(image[None], W[0]) for image in x)
+
+    x = images(2) * np.float32([1e-2, 1]).reshape(2, 1, 1, 1)
+    frozen = in_int8(model, x, calibration=[(x,)])
+    assert distance(frozen(x[1:]), conv(x[1:], W[0])) < 0.03
+
+
+def test_a_relu_that_the_data_never_opened_gives_no_range():
+    def model(x):
+        return conv(jax.nn.relu(conv(x, np.abs(W[0]))[:, ::2]), W[1])
+
+    x = np.abs(images(1))
+    frozen = in_int8(model, x, calibration=[(-x,)])
+    assert [row.output.dtype for row in layers(frozen)] == [np.float32] * 2
+
+
 def test_only_bytes_are_held():
     first, second, x = drawn(256, 512), drawn(512, 256), rows(2, 256)
     with counting_new_bytes() as count:

@@ -39,12 +39,15 @@ _FLOATS = _Prices(input=3, output=8, weight=6, depthwise_tap=2, depthwise_output
 _BYTES = _Prices(input=1, output=16, weight=1.5, depthwise_tap=1.3, depthwise_output=11)
 # For each float that a layer rounds, and for each example that it rounds.
 _ROUNDING, _ROUNDING_AN_EXAMPLE = 13, 1900
+# By how much a call for bytes, with its many operands, takes longer to start than one for floats.
+_CALL = 100_000
 # For each element of a half type, since the kernels for bytes read and write float32.
 _WIDENING = 8
 # For each float of an array that is too large for the cache, unless a chain of layers avoids it.
 _STORING, _FEWEST_STORED = 8, 2**18
 # How many times as fast as floats a kernel multiplies, by a part of its name.
 _RATES = {"amx": 8, "_vnni": 3.5, "_pairs": 2, "winograd": 1.45}
+_TOO_SMALL = "int8 would be slower, since it is too small to repay a custom call"
 
 
 def why_slower(
@@ -64,7 +67,7 @@ def why_slower(
     inputs = element_count(layer.x.aval) / pixels
     weights = math.prod(packing.shape)
     if pixels * weights < TINY:
-        return "int8 would be slower, since it is too small to repay a custom call"
+        return _TOO_SMALL
 
     def time(prices: _Prices, products: float) -> float:
         if packing.depth == AS_GIVEN:
@@ -84,7 +87,7 @@ def why_slower(
     # If this layer gave floats, the next would have to round them.
     after += outputs * (-_ROUNDING if layer.node.output in in_bytes else widening)
     if after < before:
-        return None
+        return None if (before - after) * pixels > _CALL else _TOO_SMALL
     if products < weights and packing.depth != AS_GIVEN:
         return "int8 would be slower, since floats have a faster kernel for this shape"
     return "int8 would be slower, since it has too few products for each input and output"

@@ -106,10 +106,10 @@ def _why_no_kernel(layer: FrozenLayer) -> str | None:
 
 
 def _is_better_ranging(layer: FrozenLayer, seen: Mapping[Use, Channels]) -> bool:
-    """Tokens differ much in size, and to find each one's range takes no longer than to round it."""
-    has_tokens = layer.geometry.rank == 0 and len(layer.x.shape) > 2
+    """A dense layer finds a row's range while it rounds it, which costs less than NaN flags do."""
     is_one_row = all(size == 1 for size in layer.geometry.input_spatial)
-    return has_tokens or (is_one_row and any(each.count < _FEWEST_ROWS for each in seen.values()))
+    has_few_rows = is_one_row and any(each.count < _FEWEST_ROWS for each in seen.values())
+    return layer.geometry.rank == 0 or has_few_rows
 
 
 def _slower(

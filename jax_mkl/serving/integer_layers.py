@@ -62,7 +62,8 @@ def in_integers(node: Node, scope: Scope, notes: list[LayerNote]) -> list[jax.Ar
         _arranging(packing, is_transposed, weights.dtype), weights
     )
     x = jnp.asarray(scope.array(node.inputs[0]))
-    with noting(notes, LayerNote("conv" if geometry.rank else "dense", np.dtype(weights.dtype))):
+    op = "conv" if geometry.rank else "dense"
+    with noting(notes, LayerNote(op, np.dtype(weights.dtype), has_bias=False)):
         y = _packed_sums(x, packed, packing, node, scope)
     if weights.dtype == np.uint8:
         y += sums.unsigned_part(x, y.shape[-1], geometry, transposed=False)

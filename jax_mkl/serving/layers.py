@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -65,6 +65,20 @@ class FrozenLayer:
     def op(self) -> str:
         return "conv_transpose" if self.is_transposed else "conv" if self.geometry.rank else "dense"
 
+    def note(self, dtype: Any, **remarks: Any) -> LayerNote:
+        return LayerNote(self.op, np.dtype(dtype), self.epilogue.bias, **remarks)
+
+
+def _is_gated(node: Node, scope: Scope) -> bool:
+    """Whether it is a layer whose weights are known ones, times something that a call computes."""
+    if node.eqn.primitive is not primitives.forward.primitive:
+        return False
+    weights, first = node.inputs[1], node.params["geometry"].instance_axes
+    if scope.known(weights) or not (weights.producer and weights.producer.name == "mul"):
+        return False
+    factors = filter(scope.known, weights.producer.inputs)
+    return any(factor.shape[first:] == weights.shape[first:] for factor in factors)
+
 
 def packing_as_operation(packing: Packing) -> Operation:
     return Operation(packing, lambda w: [packing.pack(w)], lambda data, _: packing.unpack(data[0]))
@@ -78,6 +92,7 @@ def _rounding_to(dtype: Any) -> Operation:
 class FloatLayers:
     dtype: np.dtype | None = None  # That of the weights, if it is not the model's own.
     notes: list[LayerNote] = field(default_factory=list)
+    _why_gated_is_float: ClassVar[str | None] = None
 
     def for_scope(self, scope: Scope) -> Callable[[Node], Sequence[Any] | None]:
         return partial(self._emit, scope)
@@ -85,10 +100,17 @@ class FloatLayers:
     def _emit(self, scope: Scope, node: Node) -> list[jax.Array] | None:
         layer = FrozenLayer.of(node, scope)
         if layer is None:
-            return in_integers(node, scope, self.notes)
+            is_gated = _is_gated(node, scope)
+            return self._gated(scope, node) if is_gated else in_integers(node, scope, self.notes)
         dtype = self.dtype_of(layer)
-        with noting(self.notes, LayerNote(layer.op, dtype)):
+        with noting(self.notes, layer.note(dtype)):
             return [in_floats(layer, scope, dtype)]
+
+    def _gated(self, scope: Scope, node: Node) -> list[jax.Array]:
+        op, dtype = "conv" if node.params["geometry"].rank else "dense", node.inputs[1].dtype
+        note = LayerNote(op, dtype, node.params["epilogue"].bias, None, self._why_gated_is_float)
+        with noting(self.notes, note):
+            return primitives.forward(*map(scope.array, node.inputs), **node.params)
 
     def dtype_of(self, layer: FrozenLayer) -> np.dtype:
         # Depthwise and other thin layers have few weights, and would widen them at each call.

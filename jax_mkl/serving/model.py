@@ -1,7 +1,7 @@
 """From a model and the shapes of a call to the program that serves it."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,7 @@ class Staged:
     jaxpr: Any
     consts: Sequence[Any]
     used: Sequence[Known]
+    unchained: Any  # The same program, with each layer an op of its own.
 
     @property
     def weights(self) -> tuple[jax.Array, ...]:
@@ -136,7 +137,7 @@ class Model:
         run = partial(staging.run, rewritten.jaxpr, *rewritten.known)
         with jax.core.eval_context(), using(self._rewriter.backend):
             jaxpr, consts = compat.trace(run, rewritten.signature.avals)
-        return Staged(chained(jaxpr), consts, list(staging.used))
+        return Staged(chained(jaxpr), consts, list(staging.used), jaxpr)
 
     def prepared(self, signature: Signature, layers: FloatLayers) -> Prepared:
         rewritten = self.rewritten(signature)
@@ -153,8 +154,13 @@ class Model:
         arrays = [
             jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in signature.avals
         ]
+        explain = partial(report.explained, operands=(staged.weights, arrays), notes=notes)
         with using(self._rewriter.backend):
-            return report.explained(staged.function(), (staged.weights, arrays), notes)
+            found = explain(staged.function())
+            if staged.unchained is staged.jaxpr:
+                return found
+            apart = replace(staged, jaxpr=staged.unchained)
+            return report.with_joined_layers(found, explain(apart.function()))
 
 
 def _as_result(leaf: Any) -> jax.Array:

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from jax_mkl.rewrite.explain import Explanation, explain
+from jax_mkl.rewrite.report.profile import Profile
+from jax_mkl.rewrite.report.program import ABSORBED
 from jax_mkl.rewrite.report.row import Row
 
 # Round the program of a frozen model that is called. Its numbers are not those of its caller.
@@ -19,11 +21,14 @@ _NOTED = re.compile(rf"/?{_SCOPE}(\d+)")
 _OP_SCOPE = "frozen_op_"
 _NAMED = re.compile(rf"/?{_OP_SCOPE}(\w+)")
 
+_AnyRow = TypeVar("_AnyRow", bound=Row)
+
 
 @dataclass(frozen=True)
 class LayerNote:
     op: str
     dtype: np.dtype  # Of its weights.
+    has_bias: bool  # In the model. A kernel for packed weights always takes one.
     error: float | None = None
     why_float: str | None = None
 
@@ -46,6 +51,13 @@ class FrozenRow(Row):
 @dataclass(frozen=True, repr=False)
 class FrozenExplanation(Explanation):
     rows: tuple[FrozenRow, ...]
+    _notes: Sequence[LayerNote] = field(default=(), compare=False)
+
+    def profile(self, repeats: int = 5) -> Profile:
+        found = super().profile(repeats)
+        rows = tuple(_as_in_the_model(row, self._notes) for row in found)
+        steps = (replace(row, where=_without_our_scopes(row.where)) for row in found.xla_steps())
+        return replace(found, rows=rows, _xla_steps=tuple(steps))
 
     def _cells(self) -> list[Sequence[str]]:
         headings, *lines = super()._cells()
@@ -78,18 +90,44 @@ def number_in(scopes: str) -> int | None:
     return int(found[1]) if found else None
 
 
+def _as_in_the_model(row: _AnyRow, notes: Sequence[LayerNote]) -> _AnyRow:
+    """Without our own scopes, and the operands that only the kernel has."""
+    if named := _NAMED.search(row.where):
+        row = replace(row, op=named[1], inputs=row.inputs[:1], fused=())
+    if (index := number_in(row.where)) is not None:
+        note = notes[index]
+        fused = tuple(each for each in row.fused if each != "bias" or note.has_bias)
+        row = replace(row, op=note.op, inputs=row.inputs[:1], fused=fused)
+    return replace(row, where=_without_our_scopes(row.where))
+
+
+def _without_our_scopes(where: str) -> str:
+    return _NOTED.sub("", _NAMED.sub("", where)).removeprefix("/")
+
+
 def explained(
     function: Callable[..., Any], operands: Sequence[Any], notes: Sequence[LayerNote]
 ) -> FrozenExplanation:
     def frozen_row(row: Row) -> FrozenRow:
-        if named := _NAMED.search(row.where):
-            where = _NAMED.sub("", row.where)
-            row = replace(row, op=named[1], where=where, inputs=row.inputs[:1], fused=())
-        index, row = number_in(row.where), replace(row, where=_NOTED.sub("", row.where))
-        if index is None:
-            return FrozenRow(**vars(row))
-        plain = replace(row, inputs=row.inputs[:1])
-        return FrozenRow(**vars(plain) | vars(notes[index]), layer=index)
+        fields = vars(_as_in_the_model(row, notes))
+        if (index := number_in(row.where)) is None:
+            return FrozenRow(**fields)
+        note = notes[index]
+        return FrozenRow(
+            **fields, layer=index, dtype=note.dtype, error=note.error, why_float=note.why_float
+        )
 
     found = explain(function, *operands)
-    return FrozenExplanation(tuple(map(frozen_row, found.rows)), found.advice, found._program)
+    rows = tuple(map(frozen_row, found.rows))
+    return FrozenExplanation(rows, found.advice, found._program, tuple(notes))
+
+
+def with_joined_layers(joined: FrozenExplanation, apart: FrozenExplanation) -> FrozenExplanation:
+    """A chain's row is that of its last layer. The others get theirs from the unchained program."""
+    rows, numbers = list(joined.rows), {row.layer for row in joined.rows}
+    for row in apart.rows:
+        if row.layer is not None and row.layer not in numbers:
+            later = (i for i, other in enumerate(rows) if (other.layer or 0) > row.layer)
+            place = next(later, len(rows))
+            rows.insert(place, replace(row, kernel=ABSORBED, backend="native", reason=None))
+    return replace(joined, rows=tuple(rows))

@@ -25,9 +25,11 @@ def test_a_depthwise_layer_is_joined_with_its_neighbours():
     frozen = jax_mkl.freeze(lambda x: inverted_residual(x)[0], x)
     assert custom_calls(frozen, x) == ["conv_chain"]
     assert_close(frozen(x), inverted_residual(x)[0])
-    (row,) = frozen.explain()
+    *earlier, row = frozen.explain()
+    assert [each.layer for each in frozen.explain()] == [0, 1, 2]
+    assert [each.kernel for each in earlier] == ["in the layers beside it"] * 2
     assert row.kernel.startswith("banded_loops")
-    assert row.fused == ("bias", "residual", "earlier conv", "earlier depthwise conv")
+    assert row.fused == ("residual", "earlier conv", "earlier depthwise conv")
 
 
 def test_a_result_that_is_read_again_stays_out_of_the_chain():

@@ -76,8 +76,8 @@ class Quantisation:
         )[0]
 
     def _fixed_coding(self, site: Site) -> Coding | None:
-        """For an input in floats. A row is in cache while its range is found, so that is free."""
-        if not site.layer.geometry.rank or site.filter in self.ranging:
+        """For an input in floats."""
+        if site.filter in self.ranging:
             return None
         seen = self.statistics.range_of_input(site.use)
         return seen and seen.coding()
@@ -88,6 +88,8 @@ def _data(operand: Coded | jax.Array) -> jax.Array:
 
 
 class Int8Layers(FloatLayers):
+    _why_gated_is_float = "its weights are multiplied by a gate at each call"
+
     def __init__(self, quantisation: Quantisation) -> None:
         super().__init__()
         self._quantisation, self._sites = quantisation, Sites()
@@ -112,7 +114,7 @@ class Int8Layers(FloatLayers):
     def _in_floats(self, site: Site, scope: Scope) -> jax.Array:
         layer, reason = site.layer, self._quantisation.reasons.get(site.filter, _NOT_REACHED)
         dtype = self.dtype_of(layer)
-        with report.noting(self.notes, report.LayerNote(layer.op, dtype, why_float=reason)):
+        with report.noting(self.notes, layer.note(dtype, why_float=reason)):
             return in_floats(layer, scope, dtype)
 
     def _in_int8(self, site: Site, scope: Scope, regions: Regions) -> Coded | jax.Array:
@@ -129,7 +131,7 @@ class Int8Layers(FloatLayers):
 
         out = regions.codings.get(layer.node.output, FLOATS)
         error = self._quantisation.errors.get(site.use)
-        with report.noting(self.notes, report.LayerNote(layer.op, np.dtype(np.int8), error)):
+        with report.noting(self.notes, layer.note(np.int8, error=error)):
             y = self._quantisation.apply(site, (x, bias, residual), out, array)
         sources = [each for each in (x, residual) if each is not None]
         axes = example_axes(layer.geometry.leading(y.shape))

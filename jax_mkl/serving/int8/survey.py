@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import Literal
 
 from jax_mkl.core import compat
@@ -36,7 +35,7 @@ class Survey(FloatLayers):
 
     def __init__(self, model: Model, signature: Signature) -> None:
         super().__init__()
-        # By their numbers. Those that the model itself computes in integers are not among them.
+        # By their numbers. Gated ones and the model's own in integers are not among them.
         self.layers: dict[int, Site] = {}
         self.scopes: list[tuple[Scope, dict[Node, Site]]] = []
         self._model, self._signature, self._sites = model, signature, Sites()
@@ -55,7 +54,7 @@ class Survey(FloatLayers):
         x, _, *terms = layer.node.inputs
         operands = scope.array(x), scope.staging.array(layer.weights), *map(scope.array, terms)
         self.layers[len(self.notes)] = site
-        with report.noting(self.notes, report.LayerNote(layer.op, np.dtype(layer.weights.dtype))):
+        with report.noting(self.notes, layer.note(layer.weights.dtype)):
             return op(*operands, **layer.node.params)
 
     @property
@@ -75,7 +74,7 @@ class Survey(FloatLayers):
         jaxpr = self._staged.jaxpr
         inputs = *self._staged.consts, *arrays
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
-        ends = [i + 1 for i, eqn in enumerate(jaxpr.eqns) if _number_of_layer(eqn) is not None]
+        ends = [i + 1 for i, eqn in enumerate(jaxpr.eqns) if _number_of_layer(eqn) in self.layers]
         equations = jaxpr.eqns[: max(ends, default=0)]
         last_reader = {var: eqn for eqn in equations for var in _variables(eqn.invars)}
         for eqn in equations:
@@ -83,7 +82,7 @@ class Survey(FloatLayers):
             with eqn.ctx.manager:
                 results = compat.bind(eqn, operands, compat.params_of(eqn))
             values.update(zip(eqn.outvars, results, strict=True))
-            if (number := _number_of_layer(eqn)) is not None:
+            if (number := _number_of_layer(eqn)) is not None and number in self.layers:
                 site = self.layers[number]
                 terms = site.layer.epilogue.split(tuple(operands[2:]))
                 watch(Seen(number, site, operands[0], *terms, results[0]))

@@ -41,6 +41,12 @@ def test_keep_float_takes_numbers_and_patterns(keep_float, kept):
     assert [row.layer for row in found if row.error is None] == kept
 
 
+def test_a_profile_names_the_layers_as_explain_does():
+    explanation = in_int8(model, X).explain()
+    timed = {(row.op, row.where, row.fused) for row in explanation.profile(1) if row.kernel}
+    assert timed == {("dense", name, ()) for name in W}
+
+
 def test_kept_layers_are_exact():
     assert_close(in_int8(model, X, keep_float="*")(X), model(X))
 
@@ -96,6 +102,35 @@ def test_a_layer_that_would_be_slower_stays_in_floats_at_every_shape():
         assert [row.dtype for row in found] == [np.float32, np.int8]
         assert "slower" in found[0].why_float
     assert "int8 would be slower" in repr(frozen.explain())
+
+
+def test_small_dense_layers_stay_in_floats():
+    w, x = drawn(96, 96), rows(1, 96)
+    (row,) = jax_mkl.freeze(lambda x: x @ w, x, dtype=jnp.int8).explain()
+    assert "slower" in row.why_float
+
+
+def test_dense_layers_hand_on_floats_and_so_clip_nothing():
+    frozen = in_int8(model, X, calibration=[(rows(256),)])
+    assert [(row.output.dtype, row.fused) for row in layers(frozen)] == [(np.float32, ())] * 3
+    assert distance(frozen(100 * X), model(100 * X)) < 0.03
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_gated_layer_has_a_number_and_a_reason(batch):
+    wide, narrow, mix = drawn(1, 1, 32, 32), drawn(1, 1, 32, 16), drawn(32, 32)
+
+    def model(x):
+        y = conv(x, wide)
+        return conv(y * jax.nn.sigmoid(y.mean((1, 2), keepdims=True) @ mix), narrow)
+
+    x = images(batch, 16)
+    frozen = in_int8(model, x, calibration=[(x,)], keep_float=1)
+    *_, gated = found = layers(frozen)
+    assert [row.layer for row in found] == [0, 1, 2]
+    assert gated.dtype == np.float32
+    assert "gate" in gated.why_float
+    assert distance(frozen(x), jax.jit(model)(x)) < 0.03
 
 
 def test_layers_that_have_no_int8_kernel_say_so():

@@ -1,13 +1,13 @@
 """``Frozen``, which ``freeze`` and ``load`` give."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from jax_mkl.serving.file.saving import Contents, Path, contents_of, parse_path
 from jax_mkl.serving.prepared import Prepared
 from jax_mkl.serving.report import FrozenExplanation
-from jax_mkl.serving.signature import Signature, Static, split_call
+from jax_mkl.serving.signature import Signature, Static, quick_key, split_call
 
 
 class Frozen:
@@ -19,11 +19,18 @@ class Frozen:
     def __init__(self, prepare: Callable[[Signature], Prepared], example: Signature) -> None:
         self._prepare, self._example = prepare, example
         self._programs: dict[Signature, Prepared] = {}
+        self._by_quick_key: dict[Hashable, Prepared] = {}
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        key = None if kwargs else quick_key(args)
+        if program := self._by_quick_key.get(key):
+            return program(list(args))
         signature, arrays = split_call(args, kwargs)
-        return self._program(signature)(arrays)
+        program = self._program(signature)
+        if key:
+            self._by_quick_key[key] = program
+        return program(arrays)
 
     def explain(self, *args: Any, **kwargs: Any) -> FrozenExplanation:
         """What runs each heavy op, for these arguments or else for the example arguments.

@@ -13,6 +13,7 @@ from jax_mkl.rewrite import installation
 from jax_mkl.rewrite.interpreter import Rewriter
 from jax_mkl.serving import labelling, report
 from jax_mkl.serving.chains import chained
+from jax_mkl.serving.embedding import embedded
 from jax_mkl.serving.known import LARGE, Known, Store, digest
 from jax_mkl.serving.layers import FloatLayers
 from jax_mkl.serving.prepared import Prepared, compiled
@@ -51,7 +52,7 @@ class Staged:
         def run(weights: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
             each = iter(weights)
             return compat.evaluate(
-                jaxpr, [*(next(each) if c is None else c for c in small), *arrays]
+                jaxpr, [*(next(each) if c is None else embedded(c) for c in small), *arrays]
             )
 
         return run

@@ -1,6 +1,6 @@
 """What a program is compiled for: the structure of a call, and the types of its arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -53,3 +53,20 @@ def split_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Signatur
         else:
             types.append(Static(type(leaf), leaf))
     return Signature(structure, tuple(types)), arrays
+
+
+def quick_key(args: Sequence[Any]) -> Hashable | None:
+    """For a call of bare arrays, what decides its signature. It is much cheaper to find.
+
+    A model's weights push the interpreter out of the caches, so that ``split_call`` would take a
+    tenth of a millisecond.
+    """
+    key: list[Any] = [jax.enable_x64.value]
+    for arg in args:
+        if type(arg) is np.ndarray:
+            key.append((arg.shape, arg.dtype))
+        elif isinstance(arg, jax.Array):
+            key.append((arg.shape, arg.dtype, getattr(arg, "weak_type", False)))
+        else:
+            return None
+    return tuple(key)

@@ -257,3 +257,31 @@ def test_bad_arguments(args, options, error, message):
 def test_weights_that_are_traced_are_refused():
     with pytest.raises(TypeError, match="Call freeze outside jit"):
         jax.jit(lambda w: jax_mkl.freeze(lambda x: x @ w, W)(W))(W)
+
+
+def test_small_arrays_are_not_arguments_of_the_program():
+    biases = [drawn(512, seed=seed) for seed in range(3)]
+
+    def model(x):
+        for bias in biases:
+            x = jnp.sin(x + bias)
+        return x
+
+    x = drawn(2, 512)
+    frozen = jax_mkl.freeze(model, x)
+    assert_close(frozen(x), model(x))
+    with jax.disable_jit():
+        assert_close(frozen(x), model(x))
+    memory = jax.jit(frozen).lower(x).compile().memory_analysis()
+    assert memory.argument_size_in_bytes == x.nbytes
+
+
+def test_calls_that_differ_only_in_types_get_their_own_programs():
+    def model(x):
+        return x * np.float16(3) if x.dtype != np.float64 else x / 3
+
+    frozen = jax_mkl.freeze(model, np.ones(()))
+    for wide in (False, True, False):
+        with jax.enable_x64(wide):
+            for x in (np.ones(()), jnp.asarray(1.0), jnp.float32(1), np.ones((), np.int32)):
+                assert_close(frozen(x), jax.jit(model)(x))

@@ -114,6 +114,14 @@ JAX_MKL_INLINE void ForSums(const Body& body) {
   }
 }
 
+// Whole tiles do nearly all the work, so only they are worth the code of an unrolled loop. But a
+// float layer with few rows, as at a batch of one, is mostly tiles that are a row or two short.
+template <class Kind, bool kTransposed, int kRows, int kVectors>
+constexpr bool IsUnrolled() {
+  const bool gains = std::is_same_v<Kind, Floats> && !kTransposed && kVectors == kMostVectors;
+  return kRows >= MostRows(kIsa, kVectors, kTransposed) - (gains ? 2 : 0);
+}
+
 template <class Kind, bool kTransposed, int kRows, int kVectors>
 void Microkernel(const Product& product, int64_t row, int64_t column) {
   using Sum = typename Kind::Sum;
@@ -153,8 +161,7 @@ void Microkernel(const Product& product, int64_t row, int64_t column) {
       asm("" : "+r"(at), "+r"(b));
     };
     int64_t left = segment.steps;
-    // Whole tiles do nearly all the work, so only they are worth the code of an unrolled loop.
-    if constexpr (kRows == MostRows(kIsa, kVectors, kTransposed)) {
+    if constexpr (IsUnrolled<Kind, kTransposed, kRows, kVectors>()) {
       for (; left >= 4; left -= 4) {
         if ((wait -= 4 * kStepWork) < 0) [[unlikely]]
           wait += product.lookahead.Fetch();
@@ -227,9 +234,10 @@ int MultiplyFlatTiles(const Product& product, int vectors) {
   return first;
 }
 
-// Two short tiles take less time than a whole one and a remnant.
+// The last tiles share their rows evenly, since a remnant has too few sums to keep the units busy.
 JAX_MKL_INLINE int64_t NextRows(int64_t left, int64_t most) {
-  return left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
+  if (left <= most) return left;
+  return left > (most - 1) * (most - 1) ? most : CeilDiv(left, CeilDiv(left, most));
 }
 
 // The rows of A stay in the first-level cache while the panels of B pass them.

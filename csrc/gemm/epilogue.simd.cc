@@ -3,9 +3,9 @@
 namespace jax_mkl::gemm {
 namespace {
 
-template <class T>
+template <class T, bool kExactGelu = false>
 void FinishRows(const Epilogue& epilogue, const Sums sums) {
-  const Finisher<T> finisher(epilogue);
+  const Finisher<T, kExactGelu> finisher(epilogue);
   for (int64_t row = 0; row < sums.rows; ++row) {
     const float* from = static_cast<const float*>(sums.data) + row * sums.stride;
     const int64_t offset =
@@ -22,6 +22,9 @@ void FinishRows(const Epilogue& epilogue, const Sums sums) {
 
 template <Isa kTarget>
 void EpilogueLoops<kTarget>::Finish(const Epilogue& epilogue, const Sums& sums) {
+  if (epilogue.dtype == DType::kF32 && epilogue.activation.kind == Activation::Kind::kExactGelu) {
+    return FinishRows<float, true>(epilogue, sums);
+  }
   WithFloatType(epilogue.dtype, [&]<class T>(T) { FinishRows<T>(epilogue, sums); });
 }
 

@@ -7,12 +7,28 @@
 #include "runtime/threads.h"
 
 namespace jax_mkl::gemm {
+namespace {
+
+// Up to `most` tasks for each thread, and at least half as many, that cut no block if any such do.
+int64_t TasksOfWholeBlocks(int64_t blocks, int threads, int64_t most) {
+  for (int64_t each = most; 2 * each >= most; --each) {
+    if (blocks % (threads * each) == 0) return each;
+  }
+  return most;
+}
+
+}  // namespace
 
 Schedule::Schedule(std::span<const int64_t> weights, int64_t length, int threads,
                    double least_work) {
   const double total = std::accumulate(weights.begin(), weights.end(), 0.0) * length;
-  const double each = std::clamp<double>(total / threads / least_work, 1, kTasksPerThread);
-  const int64_t tasks = threads * static_cast<int64_t>(each);
+  auto each =
+      static_cast<int64_t>(std::clamp<double>(total / threads / least_work, 1, kTasksPerThread));
+  // A short block's time goes to reading its weights, which each of its pieces would do again.
+  if (total <= least_work * weights.size()) {
+    each = TasksOfWholeBlocks(std::ssize(weights), threads, each);
+  }
+  const int64_t tasks = threads * each;
   // Beginning a block has a cost of its own, which a sliver of it does not repay.
   const double sliver = total / tasks / 32;
   int64_t block = 0, begin = 0;

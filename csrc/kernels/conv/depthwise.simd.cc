@@ -225,7 +225,8 @@ class Runner {
     const float* const matrix = task_.matrix;
     float* const result = static_cast<float*>(epilogue_.result) + run.first_pixel * channels;
     const F32 low = Splat(epilogue_.activation.low), high = Splat(epilogue_.activation.high);
-    const bool only_clamps = p_.activation.is_clamp() && !epilogue_.residual && run.length == kRun;
+    const bool only_clamps = p_.activation.is_clamp() && !epilogue_.residual;
+    const int length = run.length;
 
     const auto pass = [&]<int kVectors>(int64_t channel) JAX_MKL_INLINE_LAMBDA {
       F32 sums[kVectors][kRun];
@@ -249,6 +250,7 @@ class Runner {
       float* to = result + channel;
 #pragma GCC unroll 8
       for (int r = 0; r < kRun; ++r, to += channels) {
+        if (r == length) break;
         for (int v = 0; v < kVectors; ++v) {
           if (v * kLanes % gemm::kLineColumns == 0)
             Prefetch(to + v * kLanes, kRun * channels * sizeof(float));

@@ -98,6 +98,11 @@ Direct::Direct(const Problem& given, const Machine& machine, int threads, int64_
   outline_.cycles = Cycles(machine);
 }
 
+Direct::Lists& Direct::ListsOfThisThread() {
+  thread_local Lists lists;
+  return lists;
+}
+
 Blocks Direct::CutFilter(const gemm::Blocking& blocking, int threads) const {
   // A filter that streams leaves room for its next block, and is shared out before the pixels.
   const int64_t size = blocking.block_size / (streams_filter_ ? 3 : 1);
@@ -244,19 +249,20 @@ void Direct::Multiply(Task& task, Range pixels, const Block& block, const Panels
   const void* residual = task.buffers.residual;
   const gemm::Ending ending{residual ? address(residual) - address(task.buffers.result) : 0,
                             p_.activation.low, p_.activation.high};
-  windows_.Sort(pixels, task.sorted);
-  for (const Windows::Class& some : task.sorted.classes) {
-    windows_.FindSegments(some, block, panels.tap_rows, task.segments);
+  auto& [sorted, segments] = task.lists;
+  windows_.Sort(pixels, sorted);
+  for (const Windows::Class& some : sorted.classes) {
+    windows_.FindSegments(some, block, panels.tap_rows, segments);
     for (int64_t index = 0; index < block.groups.size(); ++index) {
       const int64_t group = block.groups.begin + index;
       const void* first = Advance(source, windows_.StepOffset(group * p_.steps()));
       gemm::Product product{
           some.rows.size(),
           block.columns.size(),
-          {first, windows_.pixel_bytes(), &task.sorted.sources[some.rows.begin]},
-          task.segments,
+          {first, windows_.pixel_bytes(), &sorted.sources[some.rows.begin]},
+          segments,
           panels.OfGroup(index),
-          {sums + index * p_.outputs, stride_ * kStepBytes, &task.sorted.places[some.rows.begin]},
+          {sums + index * p_.outputs, stride_ * kStepBytes, &sorted.places[some.rows.begin]},
           task.lookahead,
           !block.begins()};
       product.arithmetic = arithmetic_;

@@ -22,6 +22,14 @@ class Direct : public Kernel {
                int64_t& held) const;
 
  protected:
+  // Filled anew for each stretch. A thread keeps them, since a task may be too short to repay
+  // allocating them.
+  struct Lists {
+    Windows::Sorted sorted;
+    std::vector<gemm::Segment> segments;
+  };
+  static Lists& ListsOfThisThread();
+
   struct Task {
     // Not an aggregate, which the compiler would clear whole, with its lookahead.
     Task(const Buffers& buffers, std::byte* scratch, int worker, int64_t& held)
@@ -33,8 +41,7 @@ class Direct : public Kernel {
     int64_t& held;  // The block that the worker has packed.
     norm::Tally::Part* tally = nullptr;
     Cached cached = Cached::kNeither;
-    Windows::Sorted sorted;
-    std::vector<gemm::Segment> segments;
+    Lists& lists = ListsOfThisThread();
     ZeroOffsets offsets;
     gemm::Lookahead lookahead;
   };

@@ -114,15 +114,16 @@ class Scatter final : public Direct {
     const int64_t outputs = back_.inputs;
     const Block taps{
         {}, {}, {block.columns.begin / outputs, block.columns.end / outputs}, {0, outputs}};
-    spreading_.Sort(pixels, task.sorted);
-    for (const Windows::Class& some : task.sorted.classes) {
-      spreading_.FindSegments(some, taps, outputs, task.segments);
+    auto& [sorted, segments] = task.lists;
+    spreading_.Sort(pixels, sorted);
+    for (const Windows::Class& some : sorted.classes) {
+      spreading_.FindSegments(some, taps, outputs, segments);
       for (int64_t index = 0; index < block.groups.size(); ++index) {
         const int64_t first = (block.groups.begin + index) * outputs - band.elements.begin;
         JAX_MKL_DISPATCH(gemm::PackLoops, Scatter)
-        ({some.rows.size(), products + index * p_.outputs, stride_,
-          &task.sorted.places[some.rows.begin], task.segments, band.sums, band.elements.size(),
-          first, back_.input_channels(), &task.sorted.sources[some.rows.begin]});
+        ({some.rows.size(), products + index * p_.outputs, stride_, &sorted.places[some.rows.begin],
+          segments, band.sums, band.elements.size(), first, back_.input_channels(),
+          &sorted.sources[some.rows.begin]});
       }
     }
   }

@@ -60,6 +60,16 @@ Windows::Windows(const Problem& p)
 }
 
 void Windows::Sort(Range pixels, Sorted& sorted) const {
+  sorted.classes.clear();
+  sorted.places.resize(pixels.size());
+  sorted.sources.resize(pixels.size());
+  if (problem_.pointwise() && image_stride_ == problem_.input_pixels()) {
+    std::iota(sorted.places.begin(), sorted.places.end(), 0);
+    std::iota(sorted.sources.begin(), sorted.sources.end(), pixels.begin);
+    sorted.classes.push_back({{&spans_[0][0], &spans_[1][0], &spans_[2][0]}, {0, pixels.size()}});
+    return;
+  }
+
   const auto& [depth, height, width] = problem_.axes;
   struct Line {
     const Span *depth, *height;
@@ -74,9 +84,6 @@ void Windows::Sort(Range pixels, Sorted& sorted) const {
                      image * image_stride_ + (z * height.input + y) * width.input});
   }
 
-  sorted.classes.clear();
-  sorted.places.resize(pixels.size());
-  sorted.sources.resize(pixels.size());
   int64_t row = 0;
   for (auto first = lines.begin(); first != lines.end();) {
     const auto end = std::stable_partition(first, lines.end(), [like = *first](const Line& line) {

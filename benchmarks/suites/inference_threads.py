@@ -27,6 +27,7 @@ class Concurrent(Request):
     def task(self, predict: Predict, inputs: Inputs, detail: str) -> Task:
         # Enough that the callers overlap for nearly all of a run.
         repeats = {VIT: 1, MINILM: 8}.get(self.model, 3)
+        predict(*inputs)  # OpenVINO can deadlock if several threads make its first call at once.
         pool = ThreadPoolExecutor(CALLERS)
         # Each has pixels or tokens of its own, so the check sees an answer that is another's.
         first, *others = inputs

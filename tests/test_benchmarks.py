@@ -402,10 +402,12 @@ def test_inference_gives_the_percentile_and_each_batchs_ratios():
 
 
 def test_four_callers_overlap_and_each_has_its_own_input():
-    together = threading.Barrier(4)
+    together, calls = threading.Barrier(4), []
 
     def predict(tokens, mask):
-        together.wait(timeout=60)
+        calls.append(tokens)
+        if len(calls) > 1:  # The first call is made alone.
+            together.wait(timeout=60)
         return tokens
 
     task = inference_threads.Concurrent(MINILM, 1, 2).task(predict, (np.int32([4, 8]), None), "")

@@ -269,3 +269,16 @@ def test_each_moment_is_divided_among_the_threads_at_work(threads):
         for name in filter(None, names):
             expected[name] += 1 / sum(map(bool, names))
     assert nanoseconds(events, 6) == dict(expected)
+
+
+@pytest.mark.parametrize("arrival", [2, 12])
+def test_a_thread_that_stays_on_is_not_counted_for_the_call_that_woke_it(arrival):
+    events = [
+        Event(0, "pool", 0, 10, step="pool"),
+        Event(0, "ThreadpoolListener::Record", 1, 1, task=7),
+        Event(1, "ThreadpoolListener::StartRegion", arrival, arrival, task=7),
+        Event(0, "conv", 10, 100, step="conv"),
+        Event(1, "ThreadpoolListener::StopRegion", 100, 100),
+    ]
+    (run,) = share_out(events, [(0, 100)], {"pool", "conv"})
+    assert run.shares == pytest.approx({"pool": 10e-9, "conv": 90e-9})

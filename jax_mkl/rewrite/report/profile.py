@@ -105,11 +105,13 @@ def measure(program: Program, repeats: int) -> Profile:
     refs = [argument for argument in arguments if isinstance(argument, jax.Ref)]
     run()  # It makes the kernels' plans.
     unprofiled = timeit.timeit(run, number=1)
-    runs = timed_runs(run, f"jit_{jax_mkl_profile.__name__}", repeats)
+    steps = steps_in(compiled.as_text() or "")
+    ours = {name for name, step in steps.items() if step.target}
+    runs = timed_runs(run, f"jit_{jax_mkl_profile.__name__}", repeats, ours)
     # Whatever else the machine does can only make a run slower.
     quietest = sorted(runs, key=lambda run: run.seconds)[: (len(runs) + 1) // 2]
     # Compiling may have autotuned, so the kernels are asked for again.
-    profile = _profile(program.entries(), steps_in(compiled.as_text() or ""), quietest)
+    profile = _profile(program.entries(), steps, quietest)
     return replace(profile, _unprofiled_seconds=unprofiled)
 
 

@@ -6,12 +6,15 @@ the steps that were waiting for it. But the profiler also links each task to the
 was queued. So we work out which step each thread is on at each moment, and divide the moment
 equally among the threads that are at work. The shares then add up to the wall time, also where
 steps overlap.
+
+Our own calls are the exception: they end with their events. Their tasks stay on to help the next
+calls, and that time is not theirs.
 """
 
 import tempfile
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,17 +47,21 @@ class Event:
     task: int | None = None  # If a task is queued or started here.
 
 
-def timed_runs(run: Callable[[], None], module: str, repeats: int) -> list[Run]:
-    """``run`` runs the compiled module of that name, and waits for it.
+def timed_runs(
+    run: Callable[[], None], module: str, repeats: int, ours: Container[str]
+) -> list[Run]:
+    """``run`` runs the compiled module of that name, and waits for it. ``ours`` are our calls.
 
     A program of very many steps is run fewer times, since its trace is slow to read.
     """
-    runs = _traced_runs(run, module, 1)
+    runs = _traced_runs(run, module, 1, ours)
     more = min(repeats, _MOST_STEPS // max(runs[0].starts.total(), 1)) - 1
-    return runs + _traced_runs(run, module, more) if more > 0 else runs
+    return runs + _traced_runs(run, module, more, ours) if more > 0 else runs
 
 
-def _traced_runs(run: Callable[[], None], module: str, repeats: int) -> list[Run]:
+def _traced_runs(
+    run: Callable[[], None], module: str, repeats: int, ours: Container[str]
+) -> list[Run]:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level, options.enable_hlo_proto = 0, False
     with tempfile.TemporaryDirectory() as folder:
@@ -83,7 +90,7 @@ def _traced_runs(run: Callable[[], None], module: str, repeats: int) -> list[Run
             f"profile: JAX's profiler recorded {len(windows)} of {repeats} runs. Another profiler "
             "may be attached to the process, or the program may have too many steps."
         )
-    return share_out(events, windows)
+    return share_out(events, windows, ours)
 
 
 def _events(data: Any, module: str) -> Iterator[Event]:
@@ -100,7 +107,9 @@ def _events(data: Any, module: str) -> Iterator[Event]:
                 yield Event(thread, name, start, start + event.duration_ns, step, task)
 
 
-def _switches(events: Sequence[Event]) -> Iterator[tuple[float, int, str | None]]:
+def _switches(
+    events: Sequence[Event], ours: Container[str]
+) -> Iterator[tuple[float, int, str | None]]:
     """In order of time: when a thread turns to a step, or to none."""
     moments = [(event.start, True, event) for event in events]
     moments += [(event.end, False, event) for event in events if event.step]
@@ -112,6 +121,9 @@ def _switches(events: Sequence[Event]) -> Iterator[tuple[float, int, str | None]
     def step_of(thread: int) -> str | None:
         return inside[thread][-1] if inside[thread] else working_for.get(thread)
 
+    def is_running(step: str) -> bool:
+        return any(step in steps for steps in inside.values())
+
     # The sort is stable, so a step that takes no time still starts before it ends.
     for time, is_start, event in sorted(moments, key=lambda moment: moment[0]):
         thread = event.thread
@@ -120,19 +132,26 @@ def _switches(events: Sequence[Event]) -> Iterator[tuple[float, int, str | None]
             working_for[thread] = None  # Its task is done, and it carries on with the program.
         elif event.step:
             inside[thread].remove(event.step)
+            for helper, step in working_for.items() if event.step in ours else ():
+                if step == event.step and not is_running(step):
+                    working_for[helper] = None
+                    yield time, helper, step_of(helper)
         elif event.name == _QUEUED:
             queued_by[event.task] = step_of(thread)
         else:
-            working_for[thread] = queued_by.get(event.task) if event.name == _STARTED else None
+            step = queued_by.get(event.task) if event.name == _STARTED else None
+            working_for[thread] = None if step and step in ours and not is_running(step) else step
         yield time, thread, step_of(thread)
 
 
-def share_out(events: Sequence[Event], windows: Sequence[tuple[float, float]]) -> list[Run]:
+def share_out(
+    events: Sequence[Event], windows: Sequence[tuple[float, float]], ours: Container[str] = ()
+) -> list[Run]:
     """A run for each window of time."""
     runs = [Run((end - start) * _NANOSECOND) for start, end in windows]
     busy: dict[int, str] = {}
     before = 0.0
-    for time, thread, step in _switches(events):
+    for time, thread, step in _switches(events, ours):
         for run, (start, end) in zip(runs, windows, strict=True) if busy else ():
             if (span := min(time, end) - max(before, start)) > 0:
                 for current in busy.values():

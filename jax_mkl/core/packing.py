@@ -80,6 +80,9 @@ class Packing:
         return jnp.moveaxis(w, (-1, -2), (first, first + 1)) if self.filter_first else w
 
 
+compiled_pack = jax.jit(Packing.pack, static_argnums=0)
+
+
 def packed_weights(op: str, name: str, w: Blocked) -> tuple[jax.Array, Packing]:
     """The checked data and packing of an argument. Its format may have come from any file."""
     stored = arrangement_of(w)

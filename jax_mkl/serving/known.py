@@ -58,21 +58,21 @@ class Step:
     results: list[Known] = field(default_factory=list)
 
 
-def _is_key(array: Any) -> bool:
+def is_key(array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def own_copy(array: Any) -> jax.Array:
     """On one device, and safe from donation and from NumPy's writes."""
     with jax.core.eval_context():
-        keeps_type = _is_key(array) or jax.typeof(array).weak_type
+        keeps_type = is_key(array) or jax.typeof(array).weak_type
         copy: jax.Array = jnp.copy(array) if keeps_type else jax.device_put(np.array(array))
     return copy
 
 
 def digest(array: Any) -> Hashable:
     with jax.core.eval_context():
-        aval, data = jax.typeof(array), jax.random.key_data(array) if _is_key(array) else array
+        aval, data = jax.typeof(array), jax.random.key_data(array) if is_key(array) else array
     flat = np.ascontiguousarray(data, jax.typeof(data).dtype).reshape(-1)
     return aval.shape, aval.dtype, aval.weak_type, hashlib.sha256(flat.view(np.uint8)).digest()
 
@@ -90,7 +90,7 @@ class Store:
     def weight(self, array: Any) -> Known:
         aval = jax.typeof(array)
         known = Known(jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type))
-        is_plain = not (_is_key(array) or aval.weak_type)
+        is_plain = not (is_key(array) or aval.weak_type)
         self._arrays[known] = np.asarray(array) if is_plain else array
         self._borrowed.add(known)
         return known
@@ -106,7 +106,7 @@ class Store:
         return self._constants.get(digest(array))
 
     def literal(self, value: Any, aval: Any) -> Known:
-        if aval.shape or _is_key(aval):
+        if aval.shape or is_key(aval):
             return self.constant(value)
         key = aval.dtype, aval.weak_type, np.asarray(value, aval.dtype).tobytes()
         return self._constants.setdefault(key, Known(aval, literal=value))

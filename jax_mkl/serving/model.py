@@ -17,7 +17,7 @@ from jax_mkl.serving.embedding import embedded
 from jax_mkl.serving.known import LARGE, Known, Store, digest
 from jax_mkl.serving.layers import FloatLayers
 from jax_mkl.serving.prepared import Prepared, compiled
-from jax_mkl.serving.signature import Signature
+from jax_mkl.serving.signature import Signature, as_structs
 from jax_mkl.serving.snapshot import Snapshot
 from jax_mkl.serving.staging import Layers, Staging
 
@@ -152,9 +152,7 @@ class Model:
     def explained(
         self, staged: Staged, signature: Signature, notes: Sequence[report.LayerNote]
     ) -> report.FrozenExplanation:
-        arrays = [
-            jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in signature.avals
-        ]
+        arrays = as_structs(signature.avals)
         explain = partial(report.explained, operands=(staged.weights, arrays), notes=notes)
         with using(self._rewriter.backend):
             found = explain(staged.function())

@@ -40,6 +40,10 @@ class Signature(NamedTuple):
         return args, kwargs
 
 
+def as_structs(avals: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
+
+
 def split_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Signature, list[Any]]:
     """Arrays and numbers are traced, as under ``jit``. Booleans and all else are static."""
     leaves, structure = jax.tree.flatten((tuple(args), kwargs))

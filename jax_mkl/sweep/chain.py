@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jax_mkl.core.activation import parse_activation
-from jax_mkl.core.packing import FLOAT_DEPTH, Packing
+from jax_mkl.core.packing import FLOAT_DEPTH, Packing, compiled_pack
 from jax_mkl.core.window import parse_window
 from jax_mkl.ops.conv import primitives
 from jax_mkl.ops.conv.chain import conv_chain
@@ -84,7 +84,7 @@ class Chained:
             sums = layer.expected(y, w, np.zeros(y_shape))[0] + sum(map(wide, terms))
             y = ACTIVATIONS[self.activation](sums)
             packing = Packing(w_shape, False, 1, FLOAT_DEPTH)
-            operands += [np.asarray(_pack(packing, w)) if is_packed else w, *terms]
+            operands += [np.asarray(compiled_pack(packing, w)) if is_packed else w, *terms]
             stages.append(self._stage(layer, len(terms)))
 
         def chain(*arrays: jax.Array) -> dict[str, jax.Array]:
@@ -104,6 +104,3 @@ class Chained:
         if groups == 1:
             return Stage.of(packed_conv, 2 + terms, block=0, **params)
         return Stage.of(primitives.forward, 2 + terms, **params)
-
-
-_pack = jax.jit(Packing.pack, static_argnums=0)

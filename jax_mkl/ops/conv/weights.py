@@ -18,6 +18,7 @@ from jax_mkl.core.packing import (
     BYTE_DEPTH,
     FLOAT_DEPTH,
     Packing,
+    compiled_pack,
     packed_weights,
 )
 from jax_mkl.core.window import Padding
@@ -82,10 +83,7 @@ def pack_weights(
             op, shape, w.shape, groups=groups, data_format=data_format, **window
         )
     packing = best_packing(w.shape, w.dtype, geometry)
-    return Blocked(_pack(packing, w), packing.arrangement())
-
-
-_pack = jax.jit(Packing.pack, static_argnums=0)
+    return Blocked(compiled_pack(packing, w), packing.arrangement())
 
 
 def best_packing(shape: Shape, dtype: Any, geometry: Geometry) -> Packing:

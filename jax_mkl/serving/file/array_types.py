@@ -14,10 +14,6 @@ from jax_mkl.core.custom_call import Shaped
 _KEY_KINDS = ("threefry2x32", "rbg", "unsafe_rbg")
 
 
-def is_key(array: Shaped) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
-
-
 def encoded(array: Shaped) -> list[Any]:
     """The dtype's name, and then the sizes. A symbolic size is a string."""
     sizes = (str(size) if jax.export.is_symbolic_dim(size) else int(size) for size in array.shape)

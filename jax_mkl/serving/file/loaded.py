@@ -12,7 +12,7 @@ from jax_mkl.serving.file.saving import Contents, outline_of_call
 from jax_mkl.serving.frozen import Frozen
 from jax_mkl.serving.prepared import Prepared, compiled
 from jax_mkl.serving.report import FrozenExplanation
-from jax_mkl.serving.signature import Signature, split_call
+from jax_mkl.serving.signature import Signature, as_structs, split_call
 
 _HOW_TO_FREE_A_SIZE = (
     " To leave a size free, freeze the model with an example such as "
@@ -64,9 +64,7 @@ class Interface:
         self, function: Any, weights: Sequence[Any], signature: Signature, places: Sequence[int]
     ) -> None:
         """JAX does so while tracing, and keeps the trace for the call."""
-        given = [
-            jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in signature.avals
-        ]
+        given = as_structs(signature.avals)
         try:
             function.trace(weights, given)
         except (ValueError, jax.errors.InconclusiveDimensionOperation) as error:

@@ -16,6 +16,7 @@ from jax_mkl.serving.file.container import Refusal
 from jax_mkl.serving.file.loaded import Interface, Loaded
 from jax_mkl.serving.file.saving import Contents, Path, parse_path
 from jax_mkl.serving.frozen import Frozen
+from jax_mkl.serving.known import is_key
 
 
 def load(path: Path) -> Frozen:
@@ -94,7 +95,7 @@ def _program(serialised: bytes, versions: Mapping[str, str]) -> jax.export.Expor
 
 def _check_types(inputs: Sequence[jax.ShapeDtypeStruct], exported: jax.export.Exported) -> None:
     avals = (*exported.in_avals, *exported.out_avals)
-    for dtype in {aval.dtype for aval in avals if not array_types.is_key(aval)}:
+    for dtype in {aval.dtype for aval in avals if not is_key(aval)}:
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise Refusal(
                 f'has {dtype} arrays. Call jax.config.update("jax_enable_x64", True) before load.'

@@ -12,8 +12,9 @@ import numpy as np
 
 from jax_mkl._version import __version__
 from jax_mkl.serving.file import array_types, container, outline, program, rows
+from jax_mkl.serving.known import is_key
 from jax_mkl.serving.prepared import Prepared
-from jax_mkl.serving.signature import Signature, Static
+from jax_mkl.serving.signature import Signature, Static, as_structs
 
 Path = str | os.PathLike[str]
 
@@ -53,15 +54,14 @@ def contents_of(prepared: Prepared, signature: Signature) -> Contents:
     outline.check_storable(results, "the result", is_argument=False)
 
     # PRNG keys have no bytes of their own to store, so they stay in the program.
-    weights = [weight for weight in prepared.weights if not array_types.is_key(weight)]
+    weights = [weight for weight in prepared.weights if not is_key(weight)]
 
     def frozen(*inputs: Any) -> list[Any]:
         each = iter(inputs)
-        given = [w if array_types.is_key(w) else next(each) for w in prepared.weights]
+        given = [w if is_key(w) else next(each) for w in prepared.weights]
         return prepared.function(given, list(each))
 
-    avals = [*map(jax.typeof, weights), *signature.avals]
-    inputs = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
+    inputs = as_structs([*map(jax.typeof, weights), *signature.avals])
     header = {
         "saved_with": {"jax": jax.__version__, "jax_mkl": __version__},
         "weights": list(map(array_types.encoded, weights)),

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mkl.core.packing import AS_GIVEN, BYTE_DEPTH, Packing
+from jax_mkl.core.packing import AS_GIVEN, BYTE_DEPTH, Packing, compiled_pack
 from jax_mkl.ops.conv.geometry import Geometry
 from jax_mkl.ops.int8 import groups
 from jax_mkl.serving.int8.rounding import rounded
@@ -20,8 +20,6 @@ from jax_mkl.serving.known import Known, Store
 
 # Channels that are smaller than the largest by more than this count as being that small.
 _WIDEST_SPREAD = 2**10
-
-_pack = jax.jit(Packing.pack, static_argnums=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +62,7 @@ def quantise(
             by_group = errors.reshape(shape[-2], count, -1)
             corrections[use] = np.einsum("igo,gi->go", by_group, means).ravel()
     inverse = partial(_restored, packing, scales, factors, geometry)
-    data = store.adopt(_pack(packing, codes.reshape(shape)), weights, inverse)
+    data = store.adopt(compiled_pack(packing, codes.reshape(shape)), weights, inverse)
     tap_sums = None if is_depthwise else codes.sum(1, np.int32)
     return Quantised(data, count, scales, tap_sums, factors, corrections)
 

@@ -4,6 +4,7 @@ project(jax_mkl LANGUAGES NONE)
 option(JAX_MKL_NO_EXTENSION "Install the Python package alone, without the kernels" OFF)
 option(JAX_MKL_WERROR "Treat compiler warnings as errors" OFF)
 option(JAX_MKL_THIS_MACHINE_ONLY "Leave out AVX-512 if this processor lacks it: for tests" OFF)
+option(JAX_MKL_ONE_ISA_ONLY "Build only this processor's best instruction set: for tests" OFF)
 set(JAX_MKL_DEPS_DIR "" CACHE PATH "A directory that build_support.dependencies has filled already")
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS jax_mkl/_version.py)

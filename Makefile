@@ -77,7 +77,7 @@ sanitize: $(VENV)/.extra-test $(VENV)-sanitized/.borrows
 
 sanitize-short: $(VENV)/.extra-test $(VENV)-sanitized-short/.borrows
 	CXXFLAGS="$(sanitizers) $(cheaply)" \
-		CMAKE_ARGS="-DCMAKE_CXX_FLAGS_RELEASE=-Og -DJAX_MKL_THIS_MACHINE_ONLY=ON" \
+		CMAKE_ARGS="-DCMAKE_CXX_FLAGS_RELEASE=-Og -DJAX_MKL_ONE_ISA_ONLY=ON" \
 		$(MAKE) --no-print-directory VENV=$(VENV)-sanitized-short BUILD=build/sanitized-short install
 	$(with_sanitizers) $(VENV)-sanitized-short/bin/python -m jax_mkl --check
 	$(with_sanitizers) $(VENV)-sanitized-short/bin/python -m pytest --capture=sys -m wrong_calls \

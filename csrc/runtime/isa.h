@@ -5,6 +5,7 @@
 // `JAX_MKL_DISPATCH(Loops, Run)(...)`.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 
@@ -13,6 +14,15 @@ namespace jax_mkl {
 // The build gives each its number as JAX_MKL_ISA. The baseline is portable C++, for x86-64 without
 // AVX2 and for any processor that is not named here.
 enum class Isa { kBaseline, kAvx2, kAvx512, kNeon };
+
+// A build for tests may leave out x86-64's oldest or newest instruction sets, to compile sooner.
+constexpr Isa NearestBuilt(Isa isa) {
+#ifdef JAX_MKL_NEWEST_ISA
+  return std::clamp(isa, Isa{JAX_MKL_OLDEST_ISA}, Isa{JAX_MKL_NEWEST_ISA});
+#else
+  return isa;
+#endif
+}
 
 // That of ThisMachine().
 Isa CurrentIsa();
@@ -30,10 +40,10 @@ inline std::string LoopsName() { return std::string("loops:") + NameOf(CurrentIs
 }  // namespace jax_mkl
 
 #if defined(__x86_64__)
-#define JAX_MKL_DISPATCH(Loops, member)                                   \
-  (::jax_mkl::CurrentIsa() == Isa::kAvx512 ? &Loops<Isa::kAvx512>::member \
-   : ::jax_mkl::CurrentIsa() == Isa::kAvx2 ? &Loops<Isa::kAvx2>::member   \
-                                           : &Loops<Isa::kBaseline>::member)
+#define JAX_MKL_DISPATCH(Loops, member)                                                 \
+  (::jax_mkl::CurrentIsa() == Isa::kAvx512 ? &Loops<NearestBuilt(Isa::kAvx512)>::member \
+   : ::jax_mkl::CurrentIsa() == Isa::kAvx2 ? &Loops<NearestBuilt(Isa::kAvx2)>::member   \
+                                           : &Loops<NearestBuilt(Isa::kBaseline)>::member)
 #elif defined(__aarch64__)
 #define JAX_MKL_DISPATCH(Loops, member) (&Loops<Isa::kNeon>::member)
 #else

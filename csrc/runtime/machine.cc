@@ -46,7 +46,7 @@ Machine ReadMachine() {
     l1 = int64_t{first} << 10;
     l2 = int64_t{second} << 10;
   }
-  const Isa isa = IsaWith(here);
+  const Isa isa = NearestBuilt(IsaWith(here));
   Machine machine{isa,           l1,           l2,      here.vnni && isa != Isa::kBaseline,
                   here.bfloat16, here.float16, here.amx};
   machine.dotprod = LevelInForce().arm.dotprod;

@@ -1,9 +1,10 @@
-"""Call a function in a new process, and find the cores and the memory of this one."""
+"""Call a function in a new process, and find the processor, cores and memory of this one."""
 
 import ctypes
 import gc
 import os
 import pickle
+import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -33,6 +34,21 @@ def private_output() -> int:
     copy = os.dup(1)
     os.dup2(2, 1)
     return copy
+
+
+def cpuinfo(field: str) -> str:
+    """A field of the first processor that Linux lists, or "" if there is none."""
+    path = Path("/proc/cpuinfo")
+    line = path.exists() and re.search(rf"^{field}\s*: (.*)", path.read_text(), re.MULTILINE)
+    return line[1] if line else ""
+
+
+def processor_name() -> str:
+    if name := cpuinfo("model name"):
+        return name
+    from jax_mkl.core.system import processor  # Here, since the peers' environment lacks it.
+
+    return processor()
 
 
 def usable_cores() -> int:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import ALLOCATORS, ISAS, Settings
-from benchmarks.process import usable_cores
+from benchmarks.process import cpuinfo, processor_name, usable_cores
 from benchmarks.suite import ANOTHER_BUILD, JAX_MKL, Measurement, Peer, Results, Suite
 
 _UNITS_PER_SECOND = {"ms": 1e3, "us": 1e6}
@@ -54,13 +54,9 @@ def speedups(results: Results, base: Peer = JAX_MKL) -> dict[str, Speedup]:
 
 
 def hardware() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
-    flags = fields.get("flags", "").split()
+    flags = cpuinfo("flags").split()
     extensions = [f for f in ("avx2", "avx512f", "avx512_bf16", "amx_tile") if f in flags]
-    name = fields.get("model name", platform.machine())
-    return ", ".join([name, f"{usable_cores()} logical cores", *extensions])
+    return ", ".join([processor_name(), f"{usable_cores()} logical cores", *extensions])
 
 
 def file_stem(suite: str, isa: str) -> str:

@@ -1,7 +1,6 @@
 """What the notebooks share. Importing it also makes `examples/` and `benchmarks` importable."""
 
 import os
-import re
 import sys
 from pathlib import Path
 
@@ -22,15 +21,11 @@ def set_style():
     plt.rcParams.update({"figure.dpi": 80, "axes.spines.top": False, "axes.spines.right": False})
 
 
-def processor(field):
-    """A line of /proc/cpuinfo, such as "flags"."""
-    line = re.search(rf"^{field}\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return line[1] if line else ""
-
-
 def describe_machine():
+    from benchmarks.process import processor_name
+
     facts = jax_mkl.info()
-    print(f"{facts['cores']} cores of {processor('model name')}, {facts['instruction_set']}")
+    print(f"{facts['cores']} cores of {processor_name()}, {facts['instruction_set']}")
     print(f"jax {facts['jax']}, jax_mkl {facts['jax_mkl']}, oneDNN {facts['onednn']}")
 
 

@@ -4,6 +4,7 @@ Each time is taken in a new process, after its imports, with the file in the sys
 """
 
 import importlib
+import math
 import os
 import tempfile
 import time
@@ -37,6 +38,11 @@ def _load(path: Path) -> Predict:
     return jax_mkl.load(path)
 
 
+def _own_bytes() -> float:
+    """What the process holds besides files, or NaN where the system does not tell."""
+    return math.nan if reset_peak_memory() is None else memory_bytes("RssAnon")
+
+
 def _freeze_and_save(model: Model, inputs: Inputs, path: Path) -> dict[str, float]:
     import flax.linen  # noqa: F401 (so that its memory is not taken for the model's)
     import jax
@@ -47,8 +53,7 @@ def _freeze_and_save(model: Model, inputs: Inputs, path: Path) -> dict[str, floa
         return sum(array.nbytes for array in jax.live_arrays())
 
     jax.devices()
-    reset_peak_memory()
-    before = memory_bytes("RssAnon")
+    before = _own_bytes()
     function = model.function()
     figures = {"weights": array_bytes()}
     start = time.perf_counter()
@@ -57,8 +62,8 @@ def _freeze_and_save(model: Model, inputs: Inputs, path: Path) -> dict[str, floa
     frozen(*inputs).block_until_ready()
     figures["answered"] = time.perf_counter() - start
     del function
-    reset_peak_memory()
-    figures |= {"arrays": array_bytes(), "resident": memory_bytes("RssAnon") - before}
+    grown = _own_bytes() - before
+    figures |= {"arrays": array_bytes(), "resident": grown}
     frozen.save(path)
     return figures | {"file": path.stat().st_size}
 

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from benchmarks.process import usable_cores
 from benchmarks.suite import Suite, Task
 from benchmarks.suites._served import in_onnx
-from benchmarks.suites._served.engines import Predict, cores
+from benchmarks.suites._served.engines import Predict
 from benchmarks.suites._served.models import MINILM, VIT, Inputs
 from benchmarks.suites._served.rows import (
     FREEZE,
@@ -44,7 +45,7 @@ class Concurrent(Request):
         return [
             self.in_onnxruntime(files.float32(graph), f"{graph}, threads: {threads}", threads)
             for graph in self.graphs
-            for threads in sorted({cores(), max(1, cores() // CALLERS)})
+            for threads in sorted({usable_cores(), max(1, usable_cores() // CALLERS)})
         ]
 
     def openvino(self) -> list[Task]:

@@ -1,6 +1,5 @@
 """Open a model's file in ONNX Runtime or OpenVINO, for inputs of one shape."""
 
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.process import usable_cores
 from benchmarks.suites._served.cache import cached
 from benchmarks.suites._served.in_onnx import Files
 from benchmarks.suites._served.models import Inputs, Model
@@ -20,17 +20,12 @@ sys.modules["openvino_telemetry"] = None
 Predict = Callable[..., np.ndarray]
 
 
-def cores() -> int:
-    """Those that this process may run on, for each of which jax_mkl and XLA have a thread."""
-    return len(os.sched_getaffinity(0))
-
-
 def in_onnxruntime(path: Path, model: Model, inputs: Inputs, threads: int | None = None) -> Predict:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    options.intra_op_num_threads = threads or cores()
+    options.intra_op_num_threads = threads or usable_cores()
     for axes, array in zip(model.free_axes.values(), inputs, strict=True):
         for axis, size in zip(axes, array.shape, strict=False):
             options.add_free_dimension_override_by_name(axis, size)
@@ -60,7 +55,7 @@ def in_openvino(path: Path, inputs: Inputs, hint: str = "LATENCY") -> Predict:
         "PERFORMANCE_HINT": hint,
         # Left alone, it computes in bfloat16 where the processor has that.
         "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": cores(),
+        "INFERENCE_NUM_THREADS": usable_cores(),
     }
     compiled, own = core.compile_model(graph, "CPU", settings), threading.local()
 

@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from benchmarks.process import in_new_process
+from benchmarks.process import cpuinfo, in_new_process
 from benchmarks.suites._served.cache import cached, checksum
 from benchmarks.suites._served.models import Inputs, Model, Transformer, ViT, channels_first
 
@@ -18,7 +18,7 @@ GRAPHS = PLAIN, FUSED, MULTI_HEAD = "plain", "Attention", "MultiHeadAttention"
 
 
 def has_vnni() -> bool:
-    return not {"avx_vnni", "avx512_vnni"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    return not {"avx_vnni", "avx512_vnni"}.isdisjoint(cpuinfo("flags").split())
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import jax_mkl
 from tests.support import needs_linux, run_python
 
 RELEASED_MEGABYTES = """
-import pathlib, sys, jax, jax.numpy as jnp, jax_mkl
+import mmap, pathlib, sys, jax, jax.numpy as jnp, jax_mkl
 def resident():
-    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * 4096 >> 20
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE >> 20
 if sys.argv[1] == "kept":
     assert jax_mkl.keep_freed_memory()
 jax.config.update("jax_cpu_enable_async_dispatch", False)  # So that `delete` frees at once.
@@ -27,10 +27,10 @@ def test_a_freed_array_stays_with_the_process_only_if_asked(setting, released):
 
 
 LATE_CALL = """
-import concurrent.futures, pathlib, sys, warnings, jax.numpy as jnp, jax_mkl
+import concurrent.futures, mmap, pathlib, sys, warnings, jax.numpy as jnp, jax_mkl
 def released_megabytes():
     def resident():
-        return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * 4096 >> 20
+        return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE >> 20
     block = b"x" * (100 << 20)
     before = resident()
     del block

@@ -73,7 +73,8 @@ def test_scratch_memory_is_reused():
 
 HUGE = 2 << 20
 needs_huge_pages = pytest.mark.skipif(
-    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="there are no huge pages"
+    not Path("/sys/kernel/mm/transparent_hugepage").exists() or mmap.PAGESIZE != 4096,
+    reason="there are no huge pages of 2 MiB",
 )
 
 

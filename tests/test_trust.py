@@ -114,7 +114,7 @@ kernels(jax_mkl.conv, (64, 512, 512, 256), (3, 3, 256, 256))
 """
 SHORT_OF_MEMORY = """
 kernels(lambda x: jax_mkl.min_pool(x, 2), (2, 8, 8, 2))
-mapped = int(open("/proc/self/statm").read().split()[0]) * 4096
+mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + (100 << 20), -1))
 kernels(jax_mkl.conv, (4, 40, 40, 32), (3, 3, 32, 32))
 """

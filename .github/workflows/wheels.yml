@@ -11,7 +11,7 @@ on:
       - CMakeLists.txt
       - Makefile
       - build_support/**
-      - csrc/runtime/**
+      - csrc/**
       - pyproject.toml
 
 permissions:

@@ -16,8 +16,8 @@ def export(
 ) -> Callable[..., jax.export.Exported]:
     """``jax.export.export``, with ``jax_mkl``'s custom calls allowed. ``function`` may be jitted.
 
-    The program runs in any process that has imported this or a later ``jax_mkl``, on any x86-64
-    processor. For one that runs without ``jax_mkl``, export under ``backend("xla")``.
+    The program runs in any process that has imported this or a later ``jax_mkl``, on x86-64 or
+    Arm. For one that runs without ``jax_mkl``, export under ``backend("xla")``.
 
     Example:
         >>> import jax, jax.numpy as jnp, jax_mkl

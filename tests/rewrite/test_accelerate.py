@@ -16,7 +16,7 @@ from jax_mkl import accelerate, explain
 from tests.libraries import library
 from tests.rewrite import comparing
 from tests.rewrite.comparing import assert_close, compare, conv, normal, with_gradients
-from tests.support import custom_calls
+from tests.support import HAS_ONEDNN, custom_calls
 
 nn, nnx = library("flax.linen"), library("flax.nnx")
 eqx, optax = library("equinox"), library("optax")
@@ -24,7 +24,9 @@ eqx, optax = library("equinox"), library("optax")
 pytestmark = pytest.mark.usefixtures("onednn")
 
 X, W = normal(4, 5, 5, 3), normal(3, 3, 3, 3)
-LAYER = ["conv", "batch_norm+residual+relu"]
+# Where it can, our own convolution also sums the statistics of the norm that follows it.
+CONV_TARGETS = {"conv"} if HAS_ONEDNN else {"conv", "fused_conv"}
+LAYER = ["conv" if HAS_ONEDNN else "conv+norm's statistics", "batch_norm+residual+relu"]
 
 
 def layer(x, w, axis_name=None):
@@ -83,7 +85,7 @@ def test_transformation_in_either_order(name):
     stock = with_gradients(transform(layer))
     for accelerated in (accelerate(transform(layer)), transform(accelerate(layer))):
         targets = compare(with_gradients(accelerated), stock, X, W)
-        assert "conv" in targets
+        assert CONV_TARGETS & set(targets)
         # A forward-mode rule gets the single-op rules alone.
         assert "norm_affine" in targets or name == "custom_jvp"
 
@@ -102,7 +104,7 @@ def test_other_transformations(transform):
     def both(x, w):
         return accelerate(transform(layer))(x, w), transform(accelerate(layer))(x, w)
 
-    assert "conv" in compare(both, lambda *args: (transform(layer)(*args),) * 2, X, W)
+    assert CONV_TARGETS & set(compare(both, lambda *args: (transform(layer)(*args),) * 2, X, W))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

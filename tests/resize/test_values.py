@@ -141,8 +141,9 @@ def test_a_nan_reaches_only_the_outputs_that_weigh_it(backend, channels):
 
 
 @pytest.mark.kernel
-def test_nearest_copies_every_bit(native):
-    x = np.resize(np.array([1e-42, -0.0, np.inf, np.nan, 1], np.float32), (1, 4, 6, 3))
+@pytest.mark.parametrize("channels", [1, 3, 4, 8, 12, 16, 24, 32, 48, 64])
+def test_nearest_copies_every_bit(native, channels):
+    x = np.resize(np.array([1e-42, -0.0, np.inf, np.nan, 1], np.float32), (1, 4, 6, channels))
     y = np.asarray(run(lambda x: jax_mkl.resize(x, (8, 12), "nearest"), x))
     np.testing.assert_array_equal(y.view(np.uint32), x.repeat(2, 1).repeat(2, 2).view(np.uint32))
 

@@ -39,6 +39,7 @@ void Sum(const Matrix& matrix, const Block& block, const Lines& from, const Line
       for (int v = 0; v < kCount; ++v) sums[v] = Load(source + offset(v), lanes);
       // A copy keeps denormal numbers, which XLA's threads flush in arithmetic.
       if (std::bit_cast<uint32_t>(tap->weight) != std::bit_cast<uint32_t>(1.0f)) {
+        asm volatile("");  // Keeps the branch, which Clang would replace with a product with 1.
         for (int v = 0; v < kCount; ++v) sums[v] *= tap->weight;
       }
       while (++tap != end) {
